@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from fastai_xla.env import CPU, Hardware, check_chips_free, hardware, installed, tpu_chips
 from packaging.version import Version
 
 from fastai_xla import __version__
+from fastai_xla.env import CPU, Hardware, check_chips_free, hardware, installed, tpu_chips
 
 Versions = Mapping[str, str | None]
 

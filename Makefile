@@ -1,0 +1,81 @@
+# Each target installs what it needs into .venv. The machine needs only make and Python 3.11 to 3.13.
+
+PYTHON ?= python3
+PYTEST_ARGS ?=
+BIN := .venv/bin
+UV := $(BIN)/uv --system-certs
+CODE := $(wildcard benchmarks examples fastai_xla nbs tests tools setup.py)
+METADATA := pyproject.toml settings.ini setup.py Makefile
+
+# The stacks that the tests run on. Each libtpu is the one that its torch_xla asks for.
+TORCH := torch==2.9.0 torch_xla==2.9.0
+LIBTPU := libtpu==0.0.21
+python-kaggle := 3.12
+stack-kaggle := torch==2.8.0 torch_xla==2.8.0 libtpu==0.0.17
+python-colab := 3.13
+stack-colab := $(TORCH) $(LIBTPU) fastai==2.8.8
+
+# uv cannot see past pyenv's shims, so show it the interpreters themselves.
+PYENV_BINS := $(subst $() ,,$(addsuffix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[23]*/bin)))
+
+.PHONY: help demo test lint test-notebooks test-python test-platforms test-kaggle test-colab format bench soak docs
+.NOTPARALLEL:
+
+help: ## List the targets
+	@sed -nE 's/^([a-z-]+):.*## (.*)/\1\t\2/p' Makefile | expand -t 16
+
+demo: .venv/.library ## Train on scikit-learn's digits, on 8 replicas
+	$(BIN)/python examples/demo.py
+
+test: lint test-notebooks test-python ## Everything that CI runs
+
+lint: .venv/.dev ## Style, types, and that the notebooks are clean and exported
+	$(BIN)/ruff check $(CODE)
+	$(BIN)/ruff format --check $(CODE)
+	$(BIN)/mypy
+	$(BIN)/python tools/check_notebooks.py
+
+# nbdev-test shares processes between notebooks, so one that starts XLA in its own process runs alone.
+test-notebooks: .venv/.dev ## Run the notebooks' examples
+	$(BIN)/nbdev-test --skip-file-re '^[_.]|in_process'
+	find nbs -name '*in_process*.ipynb' -not -path '*/.*' -print0 | xargs -0 -r -n 1 $(BIN)/nbdev-test
+
+test-python: .venv/.dev ## Run pytest, with PYTEST_ARGS
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-platforms: test-kaggle test-colab ## Run pytest on Kaggle's and Colab's versions, with PYTEST_ARGS
+
+test-kaggle test-colab: test-%: .venv-%/.dev
+	.venv-$*/bin/pytest $(PYTEST_ARGS)
+
+format: .venv/.dev ## Format the code, then clean and export the notebooks
+	$(BIN)/ruff check --select I --fix $(filter-out fastai_xla,$(CODE))
+	$(BIN)/ruff format $(CODE)
+	$(BIN)/nbdev-clean
+	$(BIN)/nbdev-export
+
+bench: .venv/.dev ## Time a step against hand-written torch_xla loops
+	$(BIN)/python benchmarks/bench.py
+
+soak: .venv/.dev ## Make many calls in a row, some with faults
+	$(BIN)/python tests/soak.py
+
+docs: .venv/.dev ## Build the manual in _docs
+	tools/with_quarto.sh $(BIN)/nbdev-docs
+
+$(BIN)/uv:
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet 'uv>=0.13'
+
+.venv/.library: $(METADATA) | $(BIN)/uv
+	$(UV) pip install --python .venv --editable . $(TORCH)
+	touch $@
+
+.venv/.dev: $(METADATA) | $(BIN)/uv
+	$(UV) pip install --python .venv --editable '.[dev,check]' $(TORCH) $(LIBTPU)
+	touch $@ .venv/.library
+
+.venv-kaggle/.dev .venv-colab/.dev: .venv-%/.dev: $(METADATA) | $(BIN)/uv
+	test -x $(@D)/bin/python || PATH="$(PYENV_BINS)$$PATH" $(UV) venv --no-project --python $(python-$*) $(@D)
+	$(UV) pip install --python $(@D) --editable '.[dev,check]' $(stack-$*)
+	touch $@
