@@ -7,9 +7,9 @@ UV := $(BIN)/uv --system-certs
 CODE := $(wildcard benchmarks examples fastai_xla nbs tests tools setup.py)
 METADATA := pyproject.toml settings.ini setup.py Makefile
 
-# The stacks that the tests run on. Each libtpu is the one that its torch_xla asks for.
+# The stacks that the tests run on. Each libtpu is the one that goes with its torch_xla.
 TORCH := torch==2.9.0 torch_xla==2.9.0
-LIBTPU := libtpu==0.0.21
+LIBTPU := 'libtpu==0.0.21.*'
 python-kaggle := 3.12
 stack-kaggle := torch==2.8.0 torch_xla==2.8.0 libtpu==0.0.17
 python-colab := 3.13

@@ -20,7 +20,9 @@ from fastai_xla.env import CPU, Hardware, check_chips_free, hardware, installed,
 
 Versions = Mapping[str, str | None]
 
-SERIES = ((2, 8), (2, 9))  # The releases of torch and torch_xla that are supported, oldest first
+# The supported releases of torch and torch_xla, each with its libtpu. The `torch_xla[tpu]` extra will not do as a
+# remedy: on Python 3.13 it asks for a libtpu that has no wheel.
+SERIES: dict[tuple[int, ...], str] = {(2, 8): "0.0.17.*", (2, 9): "0.0.21.*"}
 
 # %% ../nbs/02_install.ipynb #8d03de6c
 def versions() -> Versions:
@@ -42,11 +44,12 @@ def pip_command(found: Versions, tpu: bool) -> str:
     "The command that turns `found` into a matching set."
     torch, xla = _release(found["torch"]), _release(found["torch_xla"])
     if torch[:2] not in SERIES:
-        torch = (*(xla[:2] if xla[:2] in SERIES else SERIES[-1]), 0)
+        torch = (*(xla[:2] if xla[:2] in SERIES else max(SERIES)), 0)
     if xla[:2] != torch[:2]:
         xla = (*torch[:2], 0)
-    pins = {"torch": torch, "torchvision": _torchvision_for(torch), "torch_xla[tpu]" if tpu else "torch_xla": xla}
-    return "pip install " + " ".join(f'"{name}=={".".join(map(str, release))}"' for name, release in pins.items())
+    pins = {"torch": torch, "torchvision": _torchvision_for(torch), "torch_xla": xla}
+    command = "pip install " + " ".join(f"{name}=={'.'.join(map(str, release))}" for name, release in pins.items())
+    return f'{command} "libtpu=={SERIES[torch[:2]]}"' if tpu else command
 
 
 def _remedy(found: Versions, tpu: bool) -> str:
