@@ -15,6 +15,9 @@ stack-kaggle := torch==2.8.0 torch_xla==2.8.0 libtpu==0.0.17
 python-colab := 3.13
 stack-colab := $(TORCH) $(LIBTPU) fastai==2.8.8
 
+# uv compiles no bytecode, so let Python keep what it compiles. Every worker imports torch, torch_xla and fastai.
+unexport PYTHONDONTWRITEBYTECODE
+
 # uv cannot see past pyenv's shims, so show it the interpreters themselves.
 PYENV_BINS := $(subst $() ,,$(addsuffix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[23]*/bin)))
 

@@ -15,7 +15,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -182,12 +182,13 @@ def _compile(plugin: _Plugin, topology: int, tpu: Target, program: bytes) -> Com
 
 def _serve() -> None:
     "The compiler's process: read a job from stdin, and leave the results or the error in the working directory."
-    library, tpu, programs = pickle.load(sys.stdin.buffer)
-    result: list[Compiled] | str
+    library, fields, programs = pickle.load(sys.stdin.buffer)
+    tpu = Target(*fields)
+    result: list[tuple[object, ...]] | str
     try:
         plugin = _Plugin(library)
         topology = _topology(plugin, tpu)
-        result = [_compile(plugin, topology, tpu, program) for program in programs]
+        result = [astuple(_compile(plugin, topology, tpu, program)) for program in programs]
     except (RuntimeError, OSError) as error:
         result = str(error)
     Path("result").write_bytes(pickle.dumps(result))
@@ -228,12 +229,12 @@ def compile_for(
     programs: Sequence[bytes],  # StableHLO, as text or bytecode: what each replica runs
 ) -> list[Compiled]:
     "Compile each of `programs` for `target`, with the TPU's own compiler."
-    job = pickle.dumps((_library(), target, list(programs)))
+    job = pickle.dumps((_library(), astuple(target), list(programs)))
     command = [sys.executable, "-c", "from fastai_xla.tpu_compiler import _serve; _serve()"]
     with tempfile.TemporaryDirectory(prefix="fastai_xla-") as folder:
         done = subprocess.run(command, input=job, capture_output=True, cwd=folder, env=_environment(folder))
         answer = Path(folder, "result")
-        result: list[Compiled] | str | None = pickle.loads(answer.read_bytes()) if answer.exists() else None
+        result = pickle.loads(answer.read_bytes()) if answer.exists() else None
     compiler = f"The TPU compiler (libtpu {installed('libtpu')})"
     if result is None:
         hint = " It was killed, most likely for lack of this machine's memory." if done.returncode == -9 else ""
@@ -241,7 +242,7 @@ def compile_for(
         raise RuntimeError(f"{compiler} ended with status {done.returncode}.{hint} Its last output:\n{stderr}")
     if isinstance(result, str):
         raise RuntimeError(f"{compiler} could not compile for a {target.name}:\n{result}")
-    return result
+    return [Compiled(*fields) for fields in result]
 
 # %% ../nbs/03_tpu_compiler.ipynb #c3c48b51
 def donate(program: str, positions: Collection[int]) -> str:
