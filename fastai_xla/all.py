@@ -6,8 +6,7 @@
 __all__ = ['XLAWorkerError', 'xla_info', 'xla_release']
 
 # %% ../nbs/59_all.ipynb #7da6d43b
-import fastai_xla.in_process
-import fastai_xla.learner  # noqa: F401
+from . import check, in_process, learner  # noqa: F401
 from .calls import xla_release
 from .faults import XLAWorkerError
 from .install import xla_info

@@ -28,8 +28,9 @@ class Channel:
         views = [buffer.raw() for buffer in buffers]
         sizes = struct.pack(f"{len(views) + 2}Q", len(views) + 1, len(head), *map(len, views))
         with self._sending:
-            for chunk in (sizes + head, *views):
-                self.sock.sendall(chunk)
+            self.sock.sendall(sizes + head)
+            for view in views:
+                self.sock.sendall(view)
 
     def receive(self) -> Any:
         "The next message; raises `EOFError` once the other end is gone."

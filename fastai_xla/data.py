@@ -267,9 +267,11 @@ def _holders(dl: Any) -> list[dict[str, Any]]:
 
 def shuffle_state(dl: Any) -> bytes:
     "The generators and counters of `dl` and its samplers, and the order of a language model's texts."
-    own = [{k: v for k, v in held.items() if isinstance(v, SHUFFLERS) and k not in SIZES} for held in _holders(dl)]
-    for held in own:
-        held |= {k: v.get_state().tolist() for k, v in held.items() if isinstance(v, torch.Generator)}
+
+    def saved(value: Any) -> Any:
+        return value.get_state().tolist() if isinstance(value, torch.Generator) else value
+
+    own = [{k: saved(v) for k, v in h.items() if isinstance(v, SHUFFLERS) and k not in SIZES} for h in _holders(dl)]
     return pickle.dumps((own, dl.items.idxs if is_language_model(dl) else None))
 
 

@@ -48,7 +48,7 @@ def died(cores: list[int], code: int | None, stderr: str) -> XLAWorkerError:
         hint = (
             "That is usually the host running out of memory: lower `num_workers` or `bs`, or hold less data in memory."
         )
-    tail = "\n".join(stderr.strip().splitlines()[-60:])
+    tail = "\n".join([line for line in stderr.strip().splitlines() if not line.startswith("Extension modules")][-60:])
     return XLAWorkerError(
         f"{who} {how}. {hint}", cores[0] if cores else None, f"The end of its stderr:\n{tail}" if tail else ""
     )

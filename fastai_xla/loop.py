@@ -53,7 +53,7 @@ def replacing(path: Path, announce: Callable[[str], None]) -> Iterator[Path]:
 
 # %% ../nbs/35_loop.ipynb #7761333a
 def _load(data: bytes, kwargs: dict[str, Any], learn: Any) -> None:
-    super(OnXLA, learn).load(io.BytesIO(data), device="cpu", **kwargs)  # type: ignore[misc]
+    super(OnXLA, learn).load(io.BytesIO(data), device="cpu", **kwargs)
     learn._stepper.placement.to_device()
 
 
@@ -61,6 +61,9 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
     _stepper: Stepper
     _loaders: Loaders
     _replay: bool
+    dls: Any
+    opt: Any
+    loss: Any
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
         self._stepper.trust = Trust()
@@ -155,7 +158,7 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
 
     @smooth_loss.setter
     def smooth_loss(self, value: Any) -> None:
-        vars(self)["smooth_loss"] = value
+        self.__dict__["smooth_loss"] = value
 
     def save(self, file: Any, with_opt: bool = True, **kwargs: Any) -> Any:
         "fastai's file, with CPU tensors, written by core 0."
@@ -178,7 +181,8 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
 
     def load(self, file: Any, device: Any = None, **kwargs: Any) -> Learner:
         "Core 0 reads the file for all: another host may not have it."
-        replica, data = self._stepper.replica, None
+        replica = self._stepper.replica
+        data: Any = None
         file = join_path_file(file, self.path / self.model_dir, ext=".pth")
         if replica.rank == 0:
             with replica.phase("saving"):
@@ -227,7 +231,7 @@ def attach(
     try:
         if not is_stock(learn, "all_batches"):
             raise TypeError(
-                f"`{type(learn).__name__}` has its own `all_batches`, which is where the data is split among the cores. "
+                f"`{type(learn).__name__}` has its own `all_batches`, which is where the cores split the data. "
                 "Move that code to `one_batch` or to a callback."
             )
         stepper.placement.to_device()

@@ -44,8 +44,8 @@ def weight(loss_func: Any, target: Any, items: int, device: torch.device) -> Ten
     if not is_cross_entropy or not isinstance(target, Tensor) or target.is_floating_point():
         return torch.full((), float(items), device=device)
     classes = trees.plain(target).reshape(-1).long()
-    counted = classes != options.get("ignore_index", -100)
-    weights = options.get("weight")
+    counted: Tensor = classes != options.get("ignore_index", -100)
+    weights: Tensor | None = options.get("weight")
     return (counted.float() if weights is None else weights.index_select(0, classes * counted) * counted).sum()
 
 # %% ../nbs/26_losses.ipynb #4de75386

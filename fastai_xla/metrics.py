@@ -37,6 +37,9 @@ TOTALS = {
 }
 
 
+RESTORE: dict[str, Callable[[Any], Any]] = {"total": torch.tensor, "count": int}  # the types that fastai gives them
+
+
 def _method(metric: Metric) -> Any:
     return getattr(metric.accumulate, "__func__", None)
 
@@ -246,9 +249,7 @@ class Tally:
             mine = [getattr(m, name) for m, name in slots]
             numbers = [v if isinstance(v, dict) else torch.as_tensor(v, dtype=torch.float64).tolist() for v in mine]
             for (metric, name), total in zip(slots, self.replica.mesh_reduce("the totals", numbers, _add), strict=True):
-                setattr(
-                    metric, name, torch.tensor(total) if name == "total" else int(total) if name == "count" else total
-                )
+                setattr(metric, name, RESTORE[name](total) if name in RESTORE else total)
 
 
 def _joined(records: list[Record]) -> Record:

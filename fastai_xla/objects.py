@@ -10,6 +10,7 @@ import dis
 import functools
 import operator
 import os
+import pickle
 import random
 import sysconfig
 import types
@@ -118,12 +119,10 @@ def mark(obj: Any) -> Any:
         return len(obj), len(obj) > LONG and hash(tuple(map(id, obj.values() if isinstance(obj, dict) else obj)))
     if type(obj) is random.Random:
         return hash(obj.getstate())
-    if isinstance(obj, np.random.Generator | np.random.RandomState | torch.Generator):
-        return (
-            obj.get_state().numpy().tobytes()
-            if isinstance(obj, torch.Generator)
-            else repr(obj.__reduce__()[1][0].state)
-        )  # type: ignore[union-attr]
+    if isinstance(obj, torch.Generator):
+        return obj.get_state().numpy().tobytes()
+    if isinstance(obj, np.random.Generator | np.random.RandomState):
+        return pickle.dumps(obj)
     if isinstance(obj, Iterator):
         return object() if operator.length_hint(obj, -1) < 0 else operator.length_hint(obj)  # no hint: never equal
     return type(obj) if isinstance(obj, types.MethodType) else id(obj)

@@ -21,7 +21,7 @@ State = dict[str, Any]
 
 # %% ../nbs/25_optim.ipynb #13adb1ce
 def _decay(h: State) -> float:
-    return h["wd"] if h.get("do_wd", True) else 0.0  # type: ignore[no-any-return]
+    return h["wd"] if h.get("do_wd", True) else 0.0
 
 
 def _debias(h: State) -> tuple[float, float]:
@@ -174,7 +174,7 @@ class Update:
         # State starts as data, not as zeros in the graph, so the first step needs no graph of its own.
         names = [name for _, _, name, _ in self.stages if name]
         missing = [(p, s, name) for row in self.rows.values() for p, s in row for name in names if name not in s]
-        zeros = place([torch.zeros(p.shape, dtype=p.dtype) for p, _, _ in missing])
+        zeros = place([torch.zeros((), dtype=p.dtype).expand(p.shape) for p, _, _ in missing])
         for (_, state, name), t in zip(missing, zeros, strict=True):
             state[name] = t
         self.widths: list[int] = []

@@ -123,7 +123,8 @@ class Pass:
         for start in range(0, rounds, WINDOW):
             with replica.waiting("data"):
                 window = list(itertools.islice(batches, WINDOW))
-            cancel = self._train(start, window) if self.training else self._validate(start, window)
+            cancel = (self._train if self.training else self._validate)(start, window)
+            window.clear()  # or its batches would stay on the device beside the next ones
             if self.tally.is_full():
                 self.tally.flush(but_last=True)
             self.tally.settle(self.until)

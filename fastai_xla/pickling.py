@@ -8,7 +8,10 @@ __all__ = []
 # %% ../nbs/09_pickling.ipynb #04027fb4
 import ctypes
 import io
+import marshal
 import pickle
+import sys
+import types
 from typing import Any
 
 import cloudpickle
@@ -20,7 +23,7 @@ from fastai_xla.objects import children
 # %% ../nbs/09_pickling.ipynb #098db99d
 def _storage(buffer: Any, own: bool) -> torch.UntypedStorage:
     if not len(buffer):
-        return torch.UntypedStorage(0)
+        return torch.empty(0).untyped_storage()
     data = torch.frombuffer(buffer, dtype=torch.uint8)
     return (data.clone() if own else data).untyped_storage()
 
@@ -38,7 +41,7 @@ def _scalar(value: float) -> Tensor:
     return torch.scalar_tensor(value, dtype=torch.float32)
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class Packer(cloudpickle.Pickler):
     "Pickles into `stream` and `buffers`."
 
     own_memory = False  # whether loaded tensors copy their buffer, rather than keep a view of it
@@ -69,17 +72,30 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
             memory: Any = (ctypes.c_char * obj.nbytes()).from_address(obj.data_ptr())
             memory.owner = obj
             return _storage, (pickle.PickleBuffer(memory), self.own_memory)
+        if isinstance(obj, types.CodeType):  # cloudpickle 3.1.3 drops the file name, by which a cell's lines are found
+            return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, type) and (home := _real_home(obj)):
+            return getattr, (home, obj.__name__)
         if isinstance(obj, io.IOBase) and obj.closed:  # as `CSVLogger` leaves behind
             return type(None), ()
         return super().reducer_override(obj)
 
     def packed(self) -> list[pickle.PickleBuffer]:
         "The stream, then the buffers."
-        return [pickle.PickleBuffer(self.stream.getbuffer()), *self.buffers]
+        # Not `getbuffer`: Python crashes if it collects a cycle that holds an exported memoryview.
+        return [pickle.PickleBuffer(self.stream.getvalue()), *self.buffers]
 
 
 def _keep_large(buffers: list[pickle.PickleBuffer]) -> Any:
     return lambda buffer: buffer.raw().nbytes < 2**16 or buffers.append(buffer)  # type: ignore[func-returns-value]
+
+
+def _real_home(cls: type) -> Any:
+    "The module that has `cls`, if fastcore's `mk_class` made it. A copy of `CancelFitException` would cancel nothing."
+    if not cls.__module__.startswith("fastcore.") or hasattr(sys.modules[cls.__module__], cls.__name__):
+        return None
+    modules = (module for name, module in list(sys.modules.items()) if name.startswith(("fastai.", "fastcore.")))
+    return next((module for module in modules if vars(module).get(cls.__name__) is cls), None)
 
 
 def _is_dense(t: Tensor) -> bool:

@@ -68,17 +68,17 @@ class Live:
         values.update((("fed", i), t) for i, t in enumerate(fed))
         if any(slot is SEED for slot in graph.inputs):
             (values[SEED],) = replica.upload([torch.tensor(seed)])
-        inputs = [values[slot] if type(slot) is tuple else slot for slot in graph.inputs]
+        inputs = [values[slot] if isinstance(slot, tuple) else slot for slot in graph.inputs]
 
         def start() -> None:
             with uninterrupted():  # the old state is gone once the graph has it
-                values.update(zip(graph.outputs, replica.xlac.run_graph(graph.hash, inputs), strict=True))  # type: ignore[arg-type]
+                values.update(zip(graph.outputs, replica.xlac.run_graph(graph.hash, inputs), strict=True))
                 for key in graph.spent:
                     values.pop(key, None)
 
         replica.dispatch(start, graph.collective)
-        found = (values[place] if type(place) is tuple else place for place in graph.places)
-        return trees.fill(graph.results, map(trees.like, found, trees.tensors(graph.results)))  # type: ignore[arg-type]
+        found = (place if isinstance(place, Tensor) else values[place] for place in graph.places)
+        return trees.fill(graph.results, map(trees.like, found, trees.tensors(graph.results)))
 
     def write_back(self) -> None:
         "Put the state in the learner's tensors, for Python to use."
@@ -113,7 +113,7 @@ class Recording:
             if self.keys.setdefault(buffer, key) != key:
                 self.doubt = "two of the step's inputs share their memory"
             if key[0] != "fed":
-                (self.before[key],) = self.xlac.graph_inputs([t])  # type: ignore[assignment]
+                (self.before[key],) = self.xlac.graph_inputs([t])
 
     def add_state(self, tensors: list[Tensor]) -> None:
         state = {("state", id(t)): t for t in tensors}
@@ -126,7 +126,7 @@ class Recording:
         self.draws += [draw] if draw else []
 
     def graph(self, tensors: list[Tensor], results: Any) -> tuple[Graph, Callable[[], None]]:
-        "The graph that computes the new state, in the order of `tensors`, and `results`, and a function that compiles it."
+        "The graph of the new state, in the order of `tensors`, and of `results`; and a function that compiles it."
         xlac, live = self.xlac, self.live
         if self.doubt:
             raise Doubt(self.doubt)

@@ -91,14 +91,14 @@ class XLAReport:
         return f'<table style="table-layout:auto">{"".join(rows)}</table>'
 
 # %% ../nbs/50_report.ipynb #403a8dc8
-def _with_source(text: str) -> str:
+def with_source(text: str) -> str:
     found = re.search(r" at (.+):(\d+)$", text)
     source = linecache.getline(found[1], int(found[2])).strip() if found else ""
     return f"{text}: `{source}`" if source else text
 
 
 def _merged(found: Iterable[Iterable[str]]) -> list[str]:
-    return [_with_source(text) for text in dict.fromkeys(text for texts in found for text in texts)]
+    return [with_source(text) for text in dict.fromkeys(text for texts in found for text in texts)]
 
 
 def _advice(seconds: dict[str, float], stats: list[Stats], traced_because: list[str]) -> list[str]:

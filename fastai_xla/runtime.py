@@ -32,6 +32,7 @@ from fastai_xla.lockstep import ReadGuard, Turns
 from fastai_xla.stats import Stats
 
 T = TypeVar("T")
+PREFETCH = 4  # batches that wait on the device
 
 # %% ../nbs/12_runtime.ipynb #87a89b6f
 class Link(Protocol):
@@ -198,7 +199,7 @@ class Replica:
             self.device,
             batches_per_execution=sys.maxsize,  # the step says when a graph ends
             loader_prefetch_size=4,
-            device_prefetch_size=4,
+            device_prefetch_size=PREFETCH,
             input_sharding=_RowSharding(self.shards) if self.shards > 1 else None,
         )
         started = iter(loader)
@@ -258,8 +259,9 @@ class Replica:
                 )
             self.sync()
         _fusable(xm.all_reduce)(xm.REDUCE_SUM, tensors, scale=scale)
-        self.pending = True
-        if not fused:
+        self.pending = fused
+        if not fused:  # `sync` would order the outputs by their age, which may differ between cores
+            self.dispatch(lambda: xlac.run_only(tensors), collective=True)
             self.sync()
 
     def _one_graph(self, turns: Turns, tensors: list[Tensor]) -> bool:

@@ -25,9 +25,9 @@ def get_state() -> RandomState:
 
 
 def set_state(state: RandomState) -> None:
-    python, (name, keys, *rest), tensor = state
+    python, (name, keys, position, has_gauss, gauss), tensor = state
     random.setstate(python)
-    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(torch.frombuffer(bytearray(tensor), dtype=torch.uint8))
 
 

@@ -44,7 +44,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     master_cbs: list[Callback]
-    patches: list[tuple[type, str, Any]]
+    patches: list[tuple[Any, str, Any]]
 
 
 def _can_update(path: str, obj: Any) -> bool:
@@ -52,7 +52,7 @@ def _can_update(path: str, obj: Any) -> bool:
         return "_hooks" not in path.rpartition(".")[2]  # a hook that a failed run left behind must not come back
     if isinstance(obj, (Tensor, np.ndarray, Learner, torch.nn.Module, types.SimpleNamespace, *OPTIMIZERS)):
         return True
-    plain = type(obj).__reduce_ex__ is object.__reduce_ex__ and type(obj).__reduce__ is object.__reduce__
+    plain = all(getattr(type(obj), name) is getattr(object, name) for name in ("__reduce_ex__", "__reduce__"))
     foreign = type(obj).__module__.startswith(("pandas", "plum", "builtins"))
     return plain and not foreign and hasattr(obj, "__dict__") and not isinstance(obj, (*CODE, *LOADERS, DataLoaders))
 
@@ -219,7 +219,7 @@ class Unpacked:
                 continue
             if isinstance(obj, Tensor):
                 if not obj.is_cpu or mark(obj) != before:
-                    grad = obj.grad if obj.is_leaf else None
+                    grad: Tensor | int | None = obj.grad if obj.is_leaf else None
                     grad = 0 if grad is None and id(obj) in zeroed else grad
                     updates.append([_set_tensor, obj, _Value(obj), obj.requires_grad, grad])
             elif isinstance(obj, np.ndarray):

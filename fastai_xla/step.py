@@ -42,7 +42,7 @@ class Stepper:
         self.tally: Tally | None = None  # of the pass under way
         self.graphs: dict[Hashable, Graph] = {}  # trusted for this pass
         self.pristine = False  # no callback changes the batch, so the host's copy is the one to keep
-        self.until_loss = ExitStack()
+        self.until_loss: ExitStack = ExitStack()
         self.values: list[Any] = []
         self._share: Share | None = None
         self._recording: tuple[Hashable, Recording, Watch] | None = None

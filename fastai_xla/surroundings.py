@@ -10,15 +10,16 @@ import importlib
 import linecache
 import os
 import sys
+import threading
 import types
 import warnings
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from fastcore.basics import defaults
+from PIL import Image, ImageFile
 
 from fastai_xla import seeds
 from fastai_xla.objects import ATOMS, is_users
@@ -29,18 +30,26 @@ def _fastai_modules() -> list[str]:
 
 
 def _is_patch(value: Any) -> bool:
-    function = getattr(value, "fget", None) if isinstance(value, property) else value
+    if type(value).__module__.startswith("plum") and hasattr(type(value), "methods"):  # a transform's `encodes`
+        return any(_is_patch(method.implementation) for method in value.methods)
+    function = value.fget if isinstance(value, property) else value
+    function = function.__func__ if isinstance(function, classmethod | staticmethod) else function
     if not isinstance(function, types.FunctionType):
         return False
     return is_users(function.__code__.co_filename) and function.__code__.co_filename != "<string>"
 
 
-def find_patches() -> list[tuple[type, str, Any]]:
-    "The methods that the user's code has put on fastai's classes, and on those that fastai imports."
-    spaces = [vars(sys.modules[name]) for name in _fastai_modules()]
-    classes = {id(value): value for space in spaces for value in space.values() if isinstance(value, type)}
-    installed = [c for c in classes.values() if not is_users(getattr(sys.modules.get(c.__module__), "__file__", ""))]
-    return [(cls, name, value) for cls in installed for name, value in vars(cls).items() if _is_patch(value)]
+SETTINGS = ((ImageFile, "LOAD_TRUNCATED_IMAGES"), (Image, "MAX_IMAGE_PIXELS"))
+
+
+def find_patches() -> list[tuple[Any, str, Any]]:
+    "The functions that the user's code has put in fastai's modules and on the classes there, and `SETTINGS`."
+    modules = [sys.modules[name] for name in _fastai_modules()]
+    classes = {id(value): value for m in modules for value in vars(m).values() if isinstance(value, type)}
+    homes = [*((m, m) for m in modules), *((c, sys.modules.get(c.__module__)) for c in classes.values())]
+    installed = [owner for owner, home in homes if not is_users(getattr(home, "__file__", None) or "")]
+    found = [(owner, name, value) for owner in installed for name, value in vars(owner).items() if _is_patch(value)]
+    return found + [(module, name, getattr(module, name)) for module, name in SETTINGS]
 
 # %% ../nbs/41_surroundings.ipynb #8d8f9c1e
 RUNTIME = (
@@ -94,12 +103,20 @@ class Surroundings:
         )
 
 # %% ../nbs/41_surroundings.ipynb #0227f376
+class _ByThread(dict[int, Any]):
+    "A patch on a class that several replicas share. Each has its own copy, which refers to its own classes and data."
+
+    def __get__(self, obj: Any, owner: type) -> Any:
+        return self.get(threading.get_ident(), next(iter(self.values()))).__get__(obj, owner)
+
+
 class Process:
     "A worker's process, which takes on the notebook's surroundings for one call at a time."
 
     def __init__(self) -> None:
         self.call: int | None = None
         self._modules, self._undo = set(sys.modules), ExitStack()
+        self._patches: dict[tuple[Any, str], _ByThread] = {}
 
     def enter(self, call: int, around: Surroundings, first_environ: dict[str, str]) -> None:
         "Prepare for `call`, unless another replica of this process has."
@@ -107,6 +124,7 @@ class Process:
             return
         self.call = call
         self._undo.close()
+        self._patches.clear()
         self._forget_users_modules()
         os.chdir(around.cwd)
         sys.path[:] = around.path
@@ -137,19 +155,22 @@ class Process:
             ):
                 del sys.modules[name]
 
-    def patch(self, patches: list[tuple[type, str, Any]]) -> None:
-        for cls, name, value in patches:
-            if hasattr(cls, name) and not hasattr(cls, f"_orig_{name}"):  # as `patch` keeps it
-                self._set(cls, f"_orig_{name}", getattr(cls, name))
-            self._set(cls, name, value)
+    def patch(self, patches: list[tuple[Any, str, Any]]) -> None:
+        "Apply the calling replica's copy of `patches`."
+        for owner, name, value in patches:
+            copies = self._patches.setdefault((owner, name), _ByThread())
+            copies[threading.get_ident()] = value
+            is_class = isinstance(owner, type)
+            if is_class and len(copies) == 1 and hasattr(owner, name) and not hasattr(owner, f"_orig_{name}"):
+                self._set(owner, f"_orig_{name}", getattr(owner, name))  # as `patch` keeps it
+            self._set(owner, name, copies if is_class and len(copies) > 1 else value)
 
-    def _set(self, cls: type, name: str, value: Any) -> None:
-        before = vars(cls).get(name)
-        undo: Callable[[], None] = (
-            (lambda: delattr(cls, name)) if before is None else (lambda: setattr(cls, name, before))
-        )
-        self._undo.callback(undo)
-        setattr(cls, name, value)
+    def _set(self, owner: Any, name: str, value: Any) -> None:
+        if name in vars(owner):
+            self._undo.callback(setattr, owner, name, vars(owner)[name])
+        else:
+            self._undo.callback(delattr, owner, name)
+        setattr(owner, name, value)
 
 
 def _put_environ(environ: dict[str, str]) -> None:

@@ -194,7 +194,7 @@ def _serve() -> None:
     Path("result").write_bytes(pickle.dumps(result))
 
 # %% ../nbs/03_tpu_compiler.ipynb #ccdffa49
-def _library() -> str:
+def libtpu_path() -> str:
     "The libtpu that torch_xla would load. Importing the package to ask would change the environment."
     if path := os.environ.get("TPU_LIBRARY_PATH"):
         return os.path.abspath(path)
@@ -207,16 +207,21 @@ def _library() -> str:
     return str(Path(spec.origin).with_name("libtpu.so"))
 
 
+# Without the first of these, libtpu and torch_xla ask the cloud's metadata server for the others. They describe the
+# host, and have no bearing on the topology that is compiled for.
+OFFLINE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-8",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+}
+
+
 def _environment(folder: str) -> dict[str, str]:
     "An environment that says nothing of a real TPU, and in which libtpu writes only to `folder`."
     ours = ("TPU_", "CLOUD_TPU_", "LIBTPU_", "MEGASCALE_", "PJRT_", "XLA_", "ENABLE_RUNTIME_UPTIME_TELEMETRY")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
-        # Without the first of these, libtpu asks the cloud's metadata server for the others. They describe the host,
-        # and have no bearing on the topology that is compiled for.
-        "TPU_SKIP_MDS_QUERY": "1",
-        "TPU_ACCELERATOR_TYPE": "v5litepod-8",
-        "TPU_WORKER_HOSTNAMES": "localhost",
-        "TPU_WORKER_ID": "0",
+        **OFFLINE,
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Leave alone the lock file, which a training run may hold
         "TPU_LOG_DIR": folder,
         "TMPDIR": folder,
@@ -229,7 +234,7 @@ def compile_for(
     programs: Sequence[bytes],  # StableHLO, as text or bytecode: what each replica runs
 ) -> list[Compiled]:
     "Compile each of `programs` for `target`, with the TPU's own compiler."
-    job = pickle.dumps((_library(), astuple(target), list(programs)))
+    job = pickle.dumps((libtpu_path(), astuple(target), list(programs)))
     command = [sys.executable, "-c", "from fastai_xla.tpu_compiler import _serve; _serve()"]
     with tempfile.TemporaryDirectory(prefix="fastai_xla-") as folder:
         done = subprocess.run(command, input=job, capture_output=True, cwd=folder, env=_environment(folder))

@@ -22,6 +22,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 from typing import Any
 
@@ -58,7 +59,7 @@ def _send_from_first(*message: Any) -> None:
 
 @functools.cache
 def _set_up_process() -> Process:
-    faulthandler.enable(2)
+    faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2)  # how the notebook asks for the stacks
     sys.stdout, sys.stderr = Output(_send, "stdout"), Output(_send, "stderr")
     for handler in logging.root.handlers:
@@ -115,7 +116,7 @@ def _run(
     process.patch(call.patches)
     seeds.set_state(around.random)
     replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for the device, outside a pass
-    loop.attach(learn, replica, call.master_cbs, per_core=True, **options)
+    loop.attach(learn, replica, call.master_cbs, options["sync_bn"], options["replay"], per_core=True)
 
     def answer(final: bool, result: Any = None) -> list[Any]:
         with replica.phase("saving"):
@@ -178,6 +179,8 @@ def main(address: str, notebook: int, one_core: bool, start_method: str) -> None
     gc.freeze()  # what is imported so far stays shared with the forks, and costs a collection nothing
     try:
         runtime.spawn(functools.partial(WorkerLink, address), serve, one_core, start_method)
+    except BrokenProcessPool:  # the exit codes say more, and the dead worker's last words should stay last
+        pass
     except BaseException:
         traceback.print_exc(file=sys.__stderr__)
     _connect(address)[0].send(("exits", {child.pid: child.exitcode for child in children}))

@@ -120,3 +120,24 @@ def compile_graph(outputs: Sequence[Tensor]) -> None:
 def run_graph(key: bytes, inputs: list[Tensor]) -> list[Tensor]:
     "Run the compiled graph whose hash is `key`."
     return C._run_cached_graph(key, inputs)  # type: ignore[no-any-return]
+
+# %% ../nbs/11_xlac.ipynb #2e8e065b
+def stablehlo(outputs: Sequence[Tensor]) -> str:
+    "The graph behind `outputs`, with its arguments in the order of `graph_inputs`."
+    return str(torch_xla.core.xla_model.get_stablehlo(list(outputs)))
+
+
+def value_id(t: Tensor) -> int:
+    "What tensors that are the `same_value` have in common."
+    return int(C._xla_get_tensor_id(t))
+
+
+def discard_trace(device: torch.device) -> None:
+    "Forget what has been traced. A tensor that was still to be computed must not be read afterwards."
+    C._clear_pending_irs(str(device))
+    C._set_all_reduce_token(str(device), None)
+
+
+def share_memory(t: Tensor) -> Tensor:
+    "The contiguous CPU tensor `t` on XLA:CPU, without a copy. Its address must be a multiple of 64."
+    return C._from_dlpack(torch.to_dlpack(t))  # type: ignore[no-any-return]

@@ -1,0 +1,83 @@
+"""Tests name the layouts that they run on with `@on(...)`, and are ordered so that they share warm workers."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import matplotlib
+import process_layout
+import pytest
+import torch
+
+from fastai_xla import launch
+from fastai_xla.all import xla_release
+
+matplotlib.use("Agg")
+torch.set_num_threads(1)
+os.environ["STARTED_BY"] = str(os.getpid())
+os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import `helpers`
+LAYOUTS = {"1": 1, "2": 2, "8": 8, "2 processes": 2, "8 processes": 8}
+THREADS = launch.LAUNCHER
+
+
+def pytest_pycollect_makeitem(collector, name, obj):
+    "fastai's star import brings fastcore's `test_eq` and its kin, which are not tests."
+    return [] if getattr(obj, "__module__", "").startswith(("fastcore", "fastai.")) else None
+
+
+def pytest_generate_tests(metafunc):
+    if "cores" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("on")
+        metafunc.parametrize("cores", [str(layout) for layout in (marker.args if marker else [2])], indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def layout(item):
+        return getattr(getattr(item, "callspec", None), "params", {}).get("cores", "")
+
+    items.sort(key=lambda item: ["", *LAYOUTS].index(layout(item)))
+
+
+@pytest.fixture
+def cores(request, monkeypatch, tmp_path_factory):
+    "The `num_cores` to pass. The replicas are threads of one process, as XLA:CPU has them, or processes."
+    launcher = process_layout.LAUNCHER if "processes" in request.param else THREADS
+    if launcher != launch.LAUNCHER:
+        xla_release()
+        launch.LAUNCHER = launcher
+    monkeypatch.setenv(process_layout.STORE, str(tmp_path_factory.getbasetemp() / "gloo-"))
+    return LAYOUTS[request.param]
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+LOAD_WITHOUT_XLA = """
+import sys
+sys.modules["torch_xla"] = sys.modules["fastai_xla"] = sys.modules["_XLAC"] = None  # importing them now fails
+import torch
+from fastai.learner import load_learner
+
+learn, (inputs, wanted) = load_learner("export.pkl"), torch.load("batch.pt", weights_only=False)
+learn.model.eval()
+getattr(learn.model, "reset", int)()
+torch.testing.assert_close(learn.model(*inputs), wanted)
+"""
+
+
+@pytest.fixture
+def exports():
+    "Checks that a learner's export gives the same outputs where neither torch_xla nor this library can be imported."
+
+    def check(learn, model=None):
+        model, inputs = model or learn.model, learn.dls.valid.one_batch()[: learn.dls.n_inp]
+        learn.export(Path("export.pkl").resolve())
+        getattr(model.eval(), "reset", int)()
+        torch.save((inputs, model(*inputs)), "batch.pt")
+        subprocess.run([sys.executable, "-W", "ignore", "-c", LOAD_WITHOUT_XLA], check=True)
+
+    return check
