@@ -6,7 +6,7 @@
 __all__ = ['XLAWorkerError', 'xla_info', 'xla_release']
 
 # %% ../nbs/59_all.ipynb #7da6d43b
-from . import check, in_process, learner  # noqa: F401
+from . import check, in_process, learner  # noqa: F401, RUF100
 from .calls import xla_release
 from .faults import XLAWorkerError
 from .install import xla_info
