@@ -455,6 +455,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'fastai_xla/placement.py'),
                                       'fastai_xla.placement.Placement.to_host': ( 'placement.html#placement.to_host',
                                                                                   'fastai_xla/placement.py'),
+                                      'fastai_xla.placement.Placement.unshare': ( 'placement.html#placement.unshare',
+                                                                                  'fastai_xla/placement.py'),
                                       'fastai_xla.placement.swap_in': ('placement.html#swap_in', 'fastai_xla/placement.py')},
             'fastai_xla.probe': { 'fastai_xla.probe.Probe': ('probe.html#probe', 'fastai_xla/probe.py'),
                                   'fastai_xla.probe.Probe.__init__': ('probe.html#probe.__init__', 'fastai_xla/probe.py'),
@@ -788,6 +790,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'fastai_xla.xlac.same_value': ('xlac.html#same_value', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.share_memory': ('xlac.html#share_memory', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.stablehlo': ('xlac.html#stablehlo', 'fastai_xla/xlac.py'),
+                                 'fastai_xla.xlac.updates_in_place': ('xlac.html#updates_in_place', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.upload': ('xlac.html#upload', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.value_id': ('xlac.html#value_id', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.wait': ('xlac.html#wait', 'fastai_xla/xlac.py')}}}

@@ -117,6 +117,8 @@ class Pass:
         if reason:
             replica.stats.traced_because[reason] = None
         self.replay = not reason and plan.rounds > 3  # it takes two steps to trust a graph
+        if self.replay and self.training and replica.xlac.updates_in_place():
+            self.stepper.placement.unshare()
 
     def _windows(self, batches: Iterator[Batch], rounds: int) -> None:
         replica = self.replica

@@ -6,6 +6,8 @@
 __all__ = []
 
 # %% ../nbs/32_placement.ipynb #237d34a0
+import gc
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -92,6 +94,21 @@ class Placement:
             self._release_loaders()
             self._loaders = dls, {name: value for name, value in vars(dls).items() if name == "_device"}
             vars(dls)["_device"] = replica.device
+
+    def unshare(self) -> None:
+        "Give each tensor memory of its own, for a replayed step to overwrite. On XLA, `copy_` shares its source's."
+        replica, own = self.replica, {id(t): t for t in self._tensors()}
+        replica.sync()
+        found = [
+            o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.device == replica.device and o.numel()
+        ]
+        found = [t for t, pending in zip(found, replica.xlac.pending(found), strict=True) if not pending]
+        buffers = replica.xlac.buffers(found)
+        users = Counter(buffers)
+        shared = [t for t, buffer in zip(found, buffers, strict=True) if id(t) in own and users[buffer] > 1]
+        with torch.no_grad():
+            for t, fresh in zip(shared, replica.upload(replica.fetch(shared)), strict=True):
+                t.copy_(fresh)
 
     def _release_loaders(self) -> None:
         if self._loaders:

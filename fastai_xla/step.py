@@ -112,6 +112,8 @@ class Stepper:
         for p, has in zip(params, have, strict=True):
             if has and p.grad is None:
                 p.grad = torch.zeros_like(p)
+            elif has and replica.cores > 1:  # a gradient may be a view, which can lose what an all-reduce writes
+                p.grad = p.grad.clone()  # type: ignore[union-attr]
         grads = [p.grad for p in params if p.requires_grad and p.grad is not None]
         replica.all_reduce(grads, scale=1 / replica.cores)
 
@@ -124,6 +126,9 @@ class Stepper:
                 self._recording[1].add_state(state)
             return state
 
+        for p in self.params():  # if the backward pass was cancelled, fastai steps with gradients of zero
+            if p.grad is None and id(p) in self.placement.zeroed:
+                p.grad = torch.zeros_like(p)
         update = optim.Update(self.learn.opt, place)
         update.apply(*self.feed(update.numbers))
 

@@ -95,17 +95,20 @@ def graph_inputs(outputs: Sequence[Tensor]) -> list[Tensor | None]:
     return [None if i == C._get_seed_info_id() else value for i, value in zip(ids, values, strict=True)]
 
 
+def updates_in_place() -> bool:
+    return os.environ.get("XLA_ENABLE_PARAM_ALIASING", "1") not in ("0", "false")
+
+
 @contextmanager
 def donating(inputs: Sequence[Tensor]) -> Iterator[None]:
     "Graphs hashed and compiled in the block reuse the memory of `inputs` for their outputs, if the device allows."
-    allowed = os.environ.get("XLA_ENABLE_PARAM_ALIASING", "1") not in ("0", "false")
 
     def switch(on: bool) -> None:
         C._xla_set_enable_alias_with_buffer_donor_config(on)
         for t in inputs:
             C._set_buffer_donation(t, on)
 
-    switch(allowed)
+    switch(updates_in_place())
     try:
         yield
     finally:
@@ -140,4 +143,4 @@ def discard_trace(device: torch.device) -> None:
 
 def share_memory(t: Tensor) -> Tensor:
     "The contiguous CPU tensor `t` on XLA:CPU, without a copy. Its address must be a multiple of 64."
-    return C._from_dlpack(torch.to_dlpack(t))  # type: ignore[no-any-return]
+    return C._from_dlpack(t.__dlpack__())  # type: ignore[no-any-return]

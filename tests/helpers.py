@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import textwrap
-
 import time
 
 import psutil
@@ -61,7 +60,7 @@ def assert_same_weights(learn, other, atol=1e-4):
 
 
 def numbers(rows):
-    return torch.tensor([[math.nan if x is None else float(x) for x in row] for row in rows])
+    return [torch.tensor([math.nan if x is None else float(x) for x in row]) for row in rows]
 
 
 def assert_same_training(learn, plain, atol=1e-4):

@@ -13,7 +13,12 @@ def two_groups(cores):
 
 @pytest.mark.parametrize(
     "method, args",
-    [("fit_flat_cos", (2, 1e-2)), ("fit_sgdr", (2, 1, 1e-2)), ("fine_tune", (2, 1e-2)), ("fit", (1, slice(1e-3, 1e-2)))],
+    [
+        ("fit_flat_cos", (2, 1e-2)),
+        ("fit_sgdr", (2, 1, 1e-2)),
+        ("fine_tune", (2, 1e-2)),
+        ("fit", (1, slice(1e-3, 1e-2))),
+    ],
 )
 def test_fit_methods(cores, method, args):
     learn = both(cores, method, *args, make=two_groups)
@@ -34,7 +39,17 @@ def test_frozen_groups_stay_frozen_and_thaw(cores):
 
 def test_the_signatures_are_fastais_with_keyword_options():
     options = ["num_cores", "master_cbs", "start_method", "sync_bn", "replay"]
-    for name in ["fit", "fit_one_cycle", "fit_flat_cos", "fit_sgdr", "fine_tune", "lr_find", "validate", "get_preds", "tta"]:
+    for name in [
+        "fit",
+        "fit_one_cycle",
+        "fit_flat_cos",
+        "fit_sgdr",
+        "fine_tune",
+        "lr_find",
+        "validate",
+        "get_preds",
+        "tta",
+    ]:
         ours, theirs = (inspect.signature(getattr(Learner, n)).parameters for n in (f"xla_{name}", name))
         assert [p for p in ours if p not in options] == list(theirs)
         assert all(ours[option].kind is inspect.Parameter.KEYWORD_ONLY for option in options)
@@ -83,7 +98,12 @@ def test_get_preds_options(cores):
         dict(dl=shuffled),
         dict(act=noop, reorder=False),
     ):
-        assert_close(learn.xla_get_preds(**options, num_cores=cores), learn.get_preds(**options))
+        set_seed(0)
+        wanted = learn.get_preds(**options)
+        set_seed(0)
+        assert_close(
+            learn.xla_get_preds(**options, num_cores=cores), wanted, msg=lambda text, o=options: f"{o}: {text}"
+        )
 
 
 def test_get_preds_saves_each_batch_once(cores):
@@ -100,7 +120,9 @@ def test_get_preds_saves_each_batch_once(cores):
 def test_get_preds_of_many_rows_sends_each_once(cores):
     rows = torch.arange(50_000.0)[:, None].expand(-1, 64).contiguous()
     learn = learner(cores, nn.Identity)
-    preds, _ = learn.xla_get_preds(dl=DataLoader(TensorDataset(rows, rows[:, 0].long() % 64), bs=512), act=noop, num_cores=cores)
+    preds, _ = learn.xla_get_preds(
+        dl=DataLoader(TensorDataset(rows, rows[:, 0].long() % 64), bs=512), act=noop, num_cores=cores
+    )
     assert torch.equal(preds, rows)
     assert learn.xla_report().steps == 49 and learn.xla_report().replayed >= 45
 

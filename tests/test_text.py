@@ -1,0 +1,94 @@
+"""Text: batches of many lengths, a few graphs, and the results of plain fastai."""
+
+from fastai.text.all import *
+from helpers import *
+
+SMALL = dict(emb_sz=8, n_hid=8, n_layers=2)
+NO_DROPOUT = 1e-12  # fastai's weight dropout fails at exactly 0
+
+
+def reviews(longest):
+    rng = np.random.default_rng(0)
+    labels = rng.integers(2, size=240)
+    texts = [" ".join(f"w{w}" for w in rng.integers(10, size=rng.integers(2, longest)) + 5 * label) for label in labels]
+    return pd.DataFrame({"text": texts, "label": labels})
+
+
+def texts(cores, longest, is_lm, seq_len):
+    set_seed(0)
+    block = TextBlock.from_df("text", is_lm=is_lm, seq_len=seq_len, tok=BaseTokenizer(), n_workers=0)
+    blocks, get_y = ((block,), None) if is_lm else ((block, CategoryBlock), ColReader("label"))
+    data = DataBlock(blocks, get_x=ColReader("text"), get_y=get_y, splitter=IndexSplitter(range(45)))
+    return data.dataloaders(reviews(longest), bs=16 // cores, val_bs=8, seq_len=seq_len, num_workers=0)
+
+
+def training_graphs(learn):
+    return sum(c.phase == "training" for c in learn.xla_report().compiles)
+
+
+def test_the_language_model(cores, exports):
+    "Equal losses show that each row's hidden state carries on from the batch before."
+
+    def make(cores):
+        dls, config = texts(cores, 8, True, seq_len=4), awd_lstm_lm_config | SMALL
+        set_seed(0)
+        return language_model_learner(
+            dls, AWD_LSTM, config, NO_DROPOUT, pretrained=False, metrics=[accuracy, Perplexity()]
+        )
+
+    learn = both(cores, "fit_one_cycle", 2, 1e-2, make=make)
+    assert learn.model[0].encoder.weight is learn.model[1].decoder.weight
+    assert_close(tensor(learn.xla_validate(num_cores=cores)), tensor(learn.validate()))
+    exports(learn)
+
+
+def test_the_classifier(cores, exports):
+    def make(cores):
+        dls, config = texts(cores, 11, False, seq_len=3), awd_lstm_clas_config | SMALL
+        set_seed(0)
+        options = dict(pretrained=False, drop_mult=NO_DROPOUT, lin_ftrs=[8], ps=[0], metrics=accuracy, opt_func=SGD)
+        return text_classifier_learner(dls, AWD_LSTM, 3, config, **options)
+
+    learn = both(cores, "fit_one_cycle", 2, 1e-2, make=make, options=dict(sync_bn=True))
+    assert isinstance(learn.dls.train, SortedDL) and training_graphs(learn) <= 8
+    assert_close(learn.xla_get_preds(num_cores=cores), learn.get_preds())
+    exports(learn)
+
+
+class Bert(Module):
+    def __init__(self):
+        from transformers import BertConfig, BertForSequenceClassification
+
+        quiet = dict(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+        config = BertConfig(
+            vocab_size=20,
+            hidden_size=8,
+            num_hidden_layers=1,
+            num_attention_heads=2,
+            intermediate_size=8,
+            num_labels=3,
+            **quiet,
+        )
+        self.bert = BertForSequenceClassification(config)
+
+    def forward(self, inputs):
+        return self.bert(**inputs).logits
+
+
+def pad_to_longest(items):
+    ids = nn.utils.rnn.pad_sequence([tokens for tokens, _ in items], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long()}, torch.stack([y for _, y in items])
+
+
+def test_bert_with_dict_inputs(cores):
+    def make(cores):
+        set_seed(0)
+        items = [(torch.randint(1, 20, (3 + i // 8,)), torch.randint(2, (3,)).float()) for i in range(400)]
+        train, valid = (
+            torch.utils.data.DataLoader(part, 16 // cores, collate_fn=pad_to_longest) for part in (items, items[::9])
+        )
+        return Learner(DataLoaders(train, valid), Bert(), nn.BCEWithLogitsLoss(), opt_func=SGD, metrics=accuracy_multi)
+
+    learn = both(cores, "fit", 1, 0.1, make=make)
+    assert len({x["input_ids"].shape for x, _ in learn.dls.train}) > 20
+    assert training_graphs(learn) <= 8, learn.xla_report()

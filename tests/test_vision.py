@@ -1,0 +1,102 @@
+"""fastai's vision learners, on image files."""
+
+from helpers import *
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("digits")
+    for i, (x, y) in enumerate(zip(*(column[:320] for column in digits()), strict=True)):
+        path = root / ("training" if i < 256 else "testing") / str(int(y)) / f"{i}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((x.view(8, 8) * 255).byte().numpy()).save(path)
+    return root
+
+
+def images(folder, bs, size=28, target=CategoryBlock, get_y=parent_label, **kwargs):
+    set_seed(0)
+    block = DataBlock(
+        (ImageBlock, target),
+        get_items=lambda path: get_image_files(path).sorted(),
+        splitter=GrandparentSplitter("training", "testing"),
+        get_y=get_y,
+        item_tfms=Resize(size),
+        **kwargs,
+    )
+    return block.dataloaders(folder, bs=bs, num_workers=0)
+
+
+def thin(pretrained=False, **kwargs):
+    "A body in the form that `vision_learner` cuts."
+    return nn.Sequential(ConvLayer(3, 8, stride=2), ConvLayer(8, 8, stride=2), nn.AdaptiveAvgPool2d(1))
+
+
+def assert_reports_its_own_metrics(learn):
+    assert_close(tensor(learn.recorder.values[-1][1:]), tensor(learn.validate()), rtol=1e-4, atol=1e-4)
+    report = learn.xla_report()
+    assert not (report.fallbacks or report.reads or report.traced_because), report
+
+
+def test_resnet18_on_folders_of_images(cores, folder, exports):
+    learn = vision_learner(images(folder, bs=64), resnet18, metrics=accuracy, pretrained=False)
+    learn.freeze()  # as `pretrained=True` does
+    stem = learn.model[0][0].weight
+    before = stem.clone()
+    learn.xla_fit(5, lr=3e-2, num_cores=cores)
+    assert torch.equal(stem, before) and learn.recorder.values[-1][0] < learn.recorder.values[0][0]
+    learn.unfreeze()
+    learn.xla_fit_one_cycle(2, lr_max=slice(1e-4), num_cores=cores)
+    assert not torch.equal(stem, before) and len(learn.recorder.lrs) == 4
+    assert_reports_its_own_metrics(learn)
+    exports(learn)
+
+
+def test_the_defaults_match_plain_fastai(cores, folder):
+    def make(cores):
+        dls = images(folder, BS // cores, batch_tfms=Normalize.from_stats(*imagenet_stats))
+        return vision_learner(dls, thin, pretrained=False, ps=0, metrics=error_rate, opt_func=SGD)
+
+    both(cores, "fine_tune", 1, 0.01, make=make, options=dict(sync_bn=True))
+
+
+def test_augmentation_and_tta(cores, folder):
+    learn = vision_learner(images(folder, 16, batch_tfms=aug_transforms()), thin, pretrained=False, metrics=accuracy)
+    learn.xla_fit_one_cycle(2, cbs=(seen := Counts()), num_cores=cores)
+    assert seen.epochs[1].compiles == 0
+    assert_reports_its_own_metrics(learn)
+
+    (augmented, plain), targets = learn.xla_tta(n=2, beta=None, num_cores=cores)
+    assert_close((plain, targets), learn.get_preds())
+    assert 0 < (augmented - plain).abs().max() < 0.5
+    flip = dict(item_tfms=[Resize(28), ToTensor()], batch_tfms=[IntToFloatTensor(), Flip(p=1.0)])
+    assert_close(learn.xla_tta(n=2, **flip, num_cores=cores), learn.tta(n=2, **flip))
+
+
+def test_a_timm_model(cores, folder):
+    def make(cores):
+        dls = images(folder, 128 // cores, size=32)  # two steps: untrained, this net turns 1e-6 into 0.1 within eight
+        return vision_learner(dls, "test_resnet", pretrained=False, ps=0, metrics=accuracy, opt_func=SGD)
+
+    assert_reports_its_own_metrics(both(cores, "fit", 1, 1e-3, make=make, options=dict(sync_bn=True)))
+
+
+def tags(path):
+    return [f"bit {bit}" for bit in (1, 2, 4) if int(path.parent.name) & bit]
+
+
+def test_multi_label(cores, folder):
+    def make(cores):
+        dls = images(folder, BS // cores, target=MultiCategoryBlock, get_y=tags)
+        return vision_learner(dls, thin, pretrained=False, ps=0, metrics=[accuracy_multi, F1ScoreMulti()], opt_func=SGD)
+
+    learn = both(cores, "fit", 1, 0.01, make=make, options=dict(sync_bn=True))
+    assert_close(learn.xla_get_preds(with_decoded=True, num_cores=cores), learn.get_preds(with_decoded=True))
+
+
+def test_unet_with_dice(cores, folder):
+    def make(cores):
+        target, ink = MaskBlock(["paper", "ink"]), lambda path: (np.array(Image.open(path)) > 100).astype(np.uint8)
+        dls = images(folder, BS // cores, size=16, target=target, get_y=ink)
+        return unet_learner(dls, thin, pretrained=False, metrics=[Dice(), DiceMulti()], opt_func=SGD)
+
+    both(cores, "fit", 1, 0.01, make=make, options=dict(sync_bn=True))

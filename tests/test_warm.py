@@ -1,0 +1,128 @@
+"""Workers and loader processes that outlive a call or an epoch, and behave as fresh ones."""
+
+import psutil
+from helpers import *
+
+from fastai_xla import calls
+
+
+def pid(learn):
+    return os.getpid()
+
+
+@on(1, 2, "2 processes")
+def test_a_repeated_call_has_the_same_workers_and_no_compile(cores):
+    def fit(learn):
+        before = counts().compiles
+        learn.fit_one_cycle(1)
+        return os.getpid(), counts().compiles - before
+
+    learn = learner(cores)
+    first, _ = learn.xla_run(fit, num_cores=cores)
+    assert learn.xla_run(fit, num_cores=cores) == learner(cores, seed=1).xla_run(fit, num_cores=cores) == (first, 0)
+
+
+def test_a_large_dataset_is_sent_once_and_shared(cores):
+    def private_memory(learn):
+        total = float(learn.dls.train.dataset.tensors[0].sum())
+        return total, psutil.Process().memory_info().rss - psutil.Process().memory_info().shared
+
+    _, before = learner(cores).xla_run(private_memory, num_cores=cores)
+    x = torch.ones(2**20, 64)
+    learn = learner(cores, dls=dict(data=(x, torch.zeros(len(x), dtype=torch.long)), train=len(x) - 70))
+    total, after = learn.xla_run(private_memory, num_cores=cores)
+    assert calls._Warm.pool.arena.written > x.nbytes and after - before < x.nbytes / 4
+    learn.xla_run(pid, num_cores=cores)
+    assert calls._Warm.pool.arena.written < 2**16
+    x[-100] = 2**20  # a change is seen, wherever it is
+    assert learn.xla_run(private_memory, num_cores=cores)[0] == pytest.approx(total + 2**26)
+
+
+def test_a_warm_worker_follows_every_change(cores, monkeypatch):
+    def observe(learn):
+        import edited
+        from PIL import ImageFile
+
+        edited.calls += 1
+        os.environ["LEFT"] = os.environ.get("LEFT", "") + "x"
+        found = (
+            edited.VALUE,
+            edited.calls <= cores,
+            os.environ.get("SETTING"),
+            Path.cwd().name,
+            len(os.environ["LEFT"]) <= cores,
+        )
+        return *found, hasattr(learn, "added"), ImageFile.LOAD_TRUNCATED_IMAGES
+
+    learn = learner(cores)
+    first = learn.xla_run(pid, num_cores=cores)
+    for value in ("one", "three"):
+        Path(value).mkdir()
+        with monkeypatch.context() as changed:
+            Path("edited.py").write_text(f"VALUE, calls = {value!r}, 0")
+            changed.syspath_prepend(Path.cwd())
+            changed.chdir(value)
+            if value == "one":
+                changed.setenv("SETTING", value)
+                changed.setattr(Learner, "added", lambda self: None, raising=False)
+                changed.setattr("PIL.ImageFile.LOAD_TRUNCATED_IMAGES", True)
+            is_on = value == "one"
+            assert learn.xla_run(observe, num_cores=cores) == (
+                value,
+                True,
+                "one" if is_on else None,
+                value,
+                True,
+                is_on,
+                is_on,
+            )
+    assert learn.xla_run(pid, num_cores=cores) == first
+
+
+def test_release_stops_the_workers(cores):
+    learn = learner(cores)
+    worker = learn.xla_run(pid, num_cores=cores)
+    xla_release()
+    xla_release()
+    assert not is_running(worker) and not descendants()
+
+
+def test_workers_that_died_while_idle_are_replaced(cores):
+    learn = learner(cores)
+    worker = psutil.Process(learn.xla_run(pid, num_cores=cores))
+    worker.kill()
+    wait_until(lambda: not is_running(worker.pid))
+    assert learn.xla_run(pid, num_cores=cores) != worker.pid
+
+
+class LoaderPids(Callback):
+    run_valid = False
+
+    def before_fit(self):
+        self.pids = set()
+
+    def after_batch(self):
+        self.pids.add(self.x[0, 0].item())
+
+
+def stamp(batch):
+    return torch.full_like(batch[0], os.getpid()), batch[1]
+
+
+@on(1, 2)
+def test_batch_transforms_run_in_loader_processes_that_last_and_are_budgeted(cores):
+    def fit(learn):
+        learn.fit(3, cbs=(seen := LoaderPids()))
+        return os.getpid(), seen.pids
+
+    worker, pids = learner(cores, dls=dict(after_batch=stamp, num_workers=16)).xla_run(fit, num_cores=cores)
+    assert worker not in pids and len(pids) == min(max(len(os.sched_getaffinity(0)) // cores, 1), 6)
+
+
+def test_a_dataset_that_a_callback_changes_is_loaded_anew(cores):
+    class Fade(Callback):
+        def after_epoch(self):
+            dataset = self.dls.train.dataset
+            dataset.tensors = dataset.tensors[0] * 0.5, dataset.tensors[1]
+
+    both(cores, "fit", 3, make=lambda cores: learner(cores, cbs=Fade()))
