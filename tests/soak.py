@@ -1,0 +1,72 @@
+"""Many calls in a row, some from a cold start and some with a fault: `make soak`. Fails on a hang, a crash or a leak."""
+
+import argparse
+import faulthandler
+import signal
+import tempfile
+from contextlib import redirect_stdout
+
+from helpers import *
+
+FAULTS = {
+    "exception": (lambda notebook: 1 / 0, XLAWorkerError),
+    "SIGKILL": (lambda notebook: os.kill(os.getpid(), signal.SIGKILL), XLAWorkerError),
+    "SIGABRT": (lambda notebook: os.abort(), XLAWorkerError),
+    "exit": (lambda notebook: os._exit(3), XLAWorkerError),
+    "interrupt": (lambda notebook: (os.kill(notebook, signal.SIGINT), time.sleep(60)), KeyboardInterrupt),
+}
+EVENTS = ("before_fit", "before_train", "after_pred", "before_step", "after_batch", "before_validate", "after_epoch")
+
+
+def planted(draw, cores):
+    "A callback that fails on one core, and the error that it must give."
+    (fault, error), core, notebook = FAULTS[draw.choice(sorted(FAULTS))], draw.randrange(cores), os.getpid()
+    return Callback(**{draw.choice(EVENTS): lambda cb: rank() == core and fault(notebook)}), error
+
+
+def soak(cores, calls, draw):
+    learn, me, began = learner(cores), psutil.Process(), time.monotonic()
+    kinds = ["cold", "fault"] * (calls // 10)
+    kinds += ["warm"] * (calls - len(kinds))
+    draw.shuffle(kinds)
+    descriptors, workers, slowest = me.num_fds(), set(), 0.0
+    for kind in kinds:
+        faulthandler.dump_traceback_later(180, exit=True)  # a hang
+        started = time.monotonic()
+        if kind == "fault":
+            cb, error = planted(draw, cores)
+            with pytest.raises(error):
+                learn.xla_fit(1, cbs=cb, num_cores=cores)
+            assert not descendants() and me.num_fds() == descriptors
+        else:
+            if kind == "cold":
+                xla_release()
+                assert not descendants() and me.num_fds() == descriptors
+            learn.xla_fit_one_cycle(1, num_cores=cores)
+            assert_close(tensor(learn.recorder.values[-1][1:]), tensor(learn.validate()))
+            workers.add((len(found := descendants()), sum(psutil.Process(pid).num_fds() for pid in found)))
+        slowest = max(slowest, time.monotonic() - started)
+    xla_release()
+    assert not descendants() and me.num_fds() == descriptors
+    processes, held = zip(*workers, strict=True)
+    assert len(set(processes)) == 1 and max(held) - min(held) <= 2 * cores, workers
+    return (
+        f"{cores} replicas: {dict(Counter(kinds))} in {time.monotonic() - began:.0f} s, the slowest {slowest:.0f} s. "
+        f"Between calls, {processes[0]} worker processes with {min(held)} to {max(held)} descriptors; none left at the end."
+    )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--calls", type=int, default=200)
+    parser.add_argument("--cores", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    os.environ["STARTED_BY"] = f"soak {os.getpid()}"
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
+        os.chdir(folder)
+        for cores in args.cores:
+            with redirect_stdout(nowhere):
+                summary = soak(cores, args.calls, random.Random(args.seed))
+            print(summary)

@@ -1,0 +1,289 @@
+"""After any fault: a prompt error, nothing left behind, the last finished epoch, and a next call that works."""
+
+import resource
+import signal
+import threading
+import time
+
+import psutil
+from helpers import *
+
+BOTH = on(2, "2 processes")
+DATA = dict(shuffle=False, train=6 * BS, valid=200)
+
+
+def strike(fault):
+    Path("struck").write_text(str(time.time()))
+    fault()
+
+
+def boom():
+    raise ValueError("planted fault")
+
+
+class Arm(Callback):
+    "Arms the traps of core 1 for the second epoch."
+
+    def before_epoch(self):
+        if self.epoch == 1 and rank() == 1:
+            Path("armed").touch()
+
+
+class Trap:
+    "Strikes once armed: in the training process on core 1, or wherever item `index` is loaded."
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    def __call__(self, value=None):
+        if Path("armed").exists() and rank() == 1:
+            strike(self.fault)
+        return value
+
+    def in_loader(self, item):
+        if Path("armed").exists() and torch.equal(item[0], self.item):
+            strike(self.fault)
+        return item
+
+
+def trapped(cores, place, fault=boom):
+    learn, trap = learner(cores, dls=DATA), Trap(fault)
+    trap.item = learn.dls.train.dataset[3 * BS - 1][0]
+    if place == "model":
+        learn.model.append(Lambda(trap))
+    elif place == "loss":
+        learn.loss_func = lambda pred, target: F.cross_entropy(trap(pred), target)
+    elif place == "callback":
+        learn.add_cb(Callback(after_backward=lambda cb: cb.iter == 3 and trap()))
+    elif place == "metric":
+        learn.metrics = lambda pred, target: accuracy(trap(pred), target)
+    elif place == "dataset":
+        learn.dls.train.after_item = trap.in_loader
+    return learn
+
+
+@pytest.fixture
+def recovers(cores, tmp_path_factory, monkeypatch):
+    "Checks a learner whose call has just failed after `epochs`."
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("temporary")))
+
+    def check(learn, epochs=1, within=10):
+        assert time.time() - float(Path("struck").read_text()) < within
+        assert not descendants() and not [p for p in (*Path().rglob(".*"), *temporary.rglob("*")) if p.is_file()]
+        plain = learner(dls=DATA)
+        if epochs:
+            plain.fit(epochs)
+            assert_same_training(learn, plain)
+            assert_close(learn.opt.state_dict(), plain.opt.state_dict(), **WEIGHTS)
+        assert_same_weights(learn, plain)
+        assert not any(isinstance(cb, Arm) for cb in learn.cbs)
+        Path("armed").unlink(missing_ok=True)
+        plain.fit(1)
+        learn.xla_fit(1, num_cores=cores)
+        assert_same_training(learn, plain)
+
+    return check
+
+
+def fail(learn, cores, match, error=XLAWorkerError, cbs=()):
+    with pytest.raises(error, match=match) as raised:
+        learn.xla_fit(3, cbs=[Arm(), *cbs], num_cores=cores)
+    return raised.value
+
+
+@BOTH
+@pytest.mark.parametrize("place", ["model", "loss", "callback", "metric", "dataset"])
+def test_an_exception_on_one_core(cores, place, recovers):
+    learn = trapped(cores, place)
+    error = fail(learn, cores, "^Core 1 failed with .*ValueError: planted fault")
+    assert error.core == 1 and ", in boom" in error.traceback
+    recovers(learn)
+
+
+def test_an_exception_that_cannot_be_pickled(cores, recovers):
+    def awkward():
+        class Awkward(Exception):
+            def __init__(self, lock, count):
+                super().__init__("holds a lock")
+                self.lock = lock
+
+        raise Awkward(threading.Lock(), 2)
+
+    fail(learn := trapped(cores, "callback", awkward), cores, "Awkward: holds a lock")
+    recovers(learn)
+
+
+@BOTH
+def test_an_exception_while_unpacking(cores, recovers):
+    class Fragile(Callback):
+        def __setstate__(self, state):
+            if rank() == 1:
+                strike(boom)
+
+    fail(learn := learner(cores, dls=DATA), cores, "planted fault", cbs=[Fragile()])
+    recovers(learn, epochs=0)
+
+
+def die(number):
+    os.write(2, b"famous last words\n")
+    signal.pthread_kill(threading.get_ident(), number)
+
+
+@BOTH
+@pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV"])
+def test_a_worker_killed_by_a_signal(cores, name, recovers):
+    learn = trapped(cores, "callback", partial(die, signal.Signals[name]))
+    error = fail(learn, cores, f"(?s)core.* 1 was killed by {name}.*famous last words")
+    assert ("memory: lower `num_workers` or `bs`" in str(error)) == (name == "SIGKILL")
+    recovers(learn)
+
+
+def test_a_loader_process_killed(cores, recovers):
+    fail(
+        learn := trapped(cores, "dataset", partial(die, signal.SIGKILL)), cores, "loader process was killed by SIGKILL"
+    )
+    recovers(learn)
+
+
+def interrupt(pid):
+    os.kill(pid, signal.SIGINT)
+    time.sleep(60)
+
+
+@BOTH
+def test_an_interrupt_in_training(cores, recovers):
+    fail(learn := trapped(cores, "callback", partial(interrupt, os.getpid())), cores, None, KeyboardInterrupt)
+    recovers(learn)
+
+
+def interrupt_when(condition):
+    def watch():
+        wait_until(condition)
+        strike(partial(os.kill, os.getpid(), signal.SIGINT))
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def test_an_interrupt_in_start_up(cores, recovers):
+    xla_release()
+    interrupt_when(descendants)
+    fail(learn := learner(cores, dls=DATA), cores, None, KeyboardInterrupt)
+    recovers(learn, epochs=0)
+
+
+class Unrolled(Module):
+    "Takes long to compile, once armed."
+
+    def __init__(self, length):
+        self.length = length
+
+    def forward(self, x):
+        for _ in range(self.length if Path("armed").exists() else 0):
+            x = x + 0 * (x @ x.T @ x).tanh()
+        return x
+
+
+def test_an_interrupt_in_a_compile(cores, recovers, monkeypatch):
+    from fastai_xla import progress
+
+    shown = []
+    monkeypatch.setattr(progress, "show_compile", lambda bar, seconds: shown.append(Path("armed").exists()))
+    learn = learner(cores, dls=DATA)
+    learn.model.append(Unrolled(1000))
+    interrupt_when(lambda: any(shown))
+    fail(learn, cores, None, KeyboardInterrupt)
+    recovers(learn)
+
+
+@BOTH
+def test_a_full_disk_leaves_the_earlier_checkpoint(cores, recovers):
+    class FillDisk(Callback):
+        def after_validate(self):
+            if self.epoch == 1:
+                strike(partial(resource.setrlimit, resource.RLIMIT_FSIZE, (2000, 2000)))
+
+    learn = learner(cores, dls=DATA)
+    fail(learn, cores, "Could not write .*model.pth.* Is the disk full", cbs=[FillDisk(), SaveModelCallback()])
+    assert os.listdir("models") == ["model.pth"]
+    assert_close(torch.load("models/model.pth"), learn.model.state_dict(), rtol=0, atol=0)
+    recovers(learn)
+
+
+@BOTH
+def test_a_stuck_core_is_named_with_its_stack(cores, recovers, monkeypatch):
+    def sleep_for_ever():
+        time.sleep(600)
+
+    learn = trapped(cores, "callback", sleep_for_ever)
+    with monkeypatch.context() as patched:
+        patched.setenv("FASTAI_XLA_TIMEOUT", "4")
+        error = fail(learn, cores, r"Core 1 has made no progress for \d+ s.*FASTAI_XLA_TIMEOUT")
+    assert "in sleep_for_ever" in error.traceback
+    recovers(learn, within=4 + 10)
+
+
+def test_a_slow_loader_or_save_is_not_a_fault(cores, monkeypatch):
+    "XLA:CPU aborts when a replica is 15 seconds late to a collective."
+
+    class SlowToSave(nn.Identity):
+        def get_extra_state(self):
+            class Slow:
+                def __reduce__(self):
+                    time.sleep(16)
+                    return int, ()
+
+            return Slow()
+
+    learn = trapped(cores, "dataset", partial(time.sleep, 16))
+    with pytest.warns(UserWarning, match="wait for data"):
+        learn.xla_fit(2, cbs=Arm(), num_cores=cores)
+    Path("armed").unlink()
+    learn.model.append(SlowToSave())
+    monkeypatch.setenv("FASTAI_XLA_TIMEOUT", "8")
+    learn.xla_run(lambda learn: (learn.save("slow"), learn.fit(1)), num_cores=cores)
+    assert len(learn.recorder.values) == 1 and Path("models/slow.pth").exists()
+
+
+@on(2)
+def test_cores_out_of_step_are_an_error(cores):
+    with pytest.raises(XLAWorkerError, match="out of step"):
+        learner(cores).xla_run(lambda learn: learn.fit(1) if rank() else None, num_cores=cores)
+
+
+@pytest.mark.parametrize("processes", [False, True])
+def test_the_workers_exit_when_the_notebook_is_killed(processes, tmp_path):
+    command = script(f"""
+        import process_layout
+        from helpers import *
+        from fastai_xla import launch
+
+        os.environ[process_layout.STORE] = "{tmp_path}/gloo-"
+        launch.LAUNCHER = process_layout.LAUNCHER if {processes} else launch.LAUNCHER
+        learner(2).xla_fit(10_000, cbs=Callback(after_epoch=lambda cb: Path("training").touch()), num_cores=2)
+    """)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as notebook:
+        try:
+            wait_until(Path("training").exists)
+            family = psutil.Process(notebook.pid).children(recursive=True)
+        finally:
+            notebook.kill()
+    assert len(family) >= 4
+    wait_until(lambda: not any(is_running(process.pid) for process in family), seconds=10)
+
+
+@on(8)
+def test_resuming_in_a_new_process_on_other_cores(cores):
+    run_script("""
+        from helpers import *
+
+        stop = Callback(before_epoch=lambda cb: 1 / (2 - cb.epoch))
+        learn = learner(2, dls=dict(shuffle=False))
+        with pytest.raises(XLAWorkerError, match="ZeroDivisionError"):
+            learn.xla_fit_one_cycle(4, cbs=[stop, SaveModelCallback(every_epoch=True, with_opt=True)], num_cores=2)
+    """)
+    unbroken = learner(dls=dict(shuffle=False))
+    unbroken.fit_one_cycle(4)
+    learn = learner(cores, dls=dict(shuffle=False), seed=1).load("model_1")
+    learn.xla_fit_one_cycle(4, start_epoch=2, num_cores=cores)
+    assert learn.recorder.lrs == pytest.approx(unbroken.recorder.lrs[12:], rel=1e-6)
+    assert_same_weights(learn, unbroken)

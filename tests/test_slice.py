@@ -1,0 +1,41 @@
+"""A pod slice: two hosts of two processes each, running the same script."""
+
+import process_layout
+from helpers import *
+
+HOST = """
+import process_layout
+from helpers import *
+from fastai_xla import launch
+
+launch.LAUNCHER = process_layout.LAUNCHER
+
+
+def make(cores):
+    trackers = [SaveModelCallback(comp=np.greater), CSVLogger()]
+    return learner(cores, dls=dict(valid=699), metrics=[accuracy, F1Score(average="macro")], cbs=trackers, path=f"on-{cores}")
+
+
+learn = both(4, "fit_one_cycle", 2, make=make)
+assert_close(learn.xla_get_preds(num_cores=4), learn.get_preds())
+print("first core:", learn.xla_run(lambda learn: rank(), num_cores=4))
+"""
+
+
+def test_each_host_gets_the_trained_learner_and_one_writes(tmp_path):
+    command, hosts = script(HOST, tmp_path / "host.py"), []
+    for host in "01":
+        Path(host).mkdir()  # the hosts share no disk
+        layout = {process_layout.STORE: str(tmp_path / "gloo"), process_layout.HOST: host, process_layout.HOSTS: "2"}
+        with open(f"{host}.log", "w") as log:
+            hosts.append(subprocess.Popen(command, cwd=host, env=os.environ | layout, stdout=log, stderr=log))
+    try:
+        wait_until(lambda: any(host.poll() for host in hosts) or all(host.poll() == 0 for host in hosts), 240)
+    finally:
+        for host in hosts:
+            host.kill()
+    logs = [Path(f"{host}.log").read_text() for host in "01"]
+    assert [host.wait() for host in hosts] == [0, 0], "\n".join(log[-3000:] for log in logs)
+    assert "first core: 0" in logs[0] and "first core: 2" in logs[1]
+    written = [str(path) for path in sorted(Path().glob("*/on-4/**/*.*"))]
+    assert written == ["0/on-4/history.csv", "0/on-4/models/model.pth"]
