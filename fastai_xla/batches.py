@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastai_xla import data, seeds, sharding, trees
+from fastai_xla import data, hosts, seeds, sharding, trees
 from fastai_xla.data import Job, Source
 from fastai_xla.feed import Feed, load_here
 
@@ -107,6 +107,9 @@ class Loaders:
         order, seed, shuffle, (ragged, padder) = replica.broadcast("the start of a pass", drawn)  # type: ignore[misc]
         if replica.rank:
             data.set_shuffle_state(dl, shuffle)
+        if replica.cores > replica.local_cores and source.indexed and order:
+            with seeds.aside(0):
+                hosts.check_targets(source.load(order[0][:16] if isinstance(order[0], list) else order[0]), replica)
         rank, cores = (0, 1) if everything else (replica.rank, replica.cores)
         if wide:
             rounds, shared = len(order), ragged and cores > 1

@@ -28,9 +28,24 @@ from fastai_xla import faults
 from fastai_xla.channel import Arena, Board, Channel
 from fastai_xla.progress import Display
 from fastai_xla.stats import Stats
+from fastai_xla.surroundings import import_folder
 
 # %% ../nbs/45_launch.ipynb #7a39d420
 LAUNCHER = "from fastai_xla.worker import main"
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    with suppress(psutil.Error):
+        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
+    return False
+
+
+def _wait_for_end(processes: list[psutil.Process], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    for p in processes:
+        with suppress(psutil.Error):
+            while (p.status() != psutil.STATUS_ZOMBIE or p.num_threads() > 1) and time.monotonic() < deadline:
+                time.sleep(0.01)
 
 
 @dataclass
@@ -55,7 +70,7 @@ class Pool:
     "A launcher and its replicas on this host."
 
     def __init__(self, environ: dict[str, str], one_core: bool, start_method: str) -> None:
-        self.environ, self.owner, self.calls = environ, os.getpid(), 0
+        self.owner, self.calls = os.getpid(), 0
         self.cores: dict[int, Core] = {}
         self.world = self.local = 0  # as the replicas report them
         self.stderr, self._scratch = "", list[str]()
@@ -64,6 +79,8 @@ class Pool:
         self._offers: dict[int, bytes] = {}
         self._display, self._outcome = Display(), Outcome()
         with ExitStack() as stack:
+            folder = stack.enter_context(import_folder())
+            self.environ = environ | {"TMPDIR": folder}
             self.arena, self.board = Arena(), Board()
             stack.callback(os.close, self.arena.fd)
             stack.callback(self.board.close)
@@ -74,12 +91,12 @@ class Pool:
             )
             listener.bind("\0" + address)
             listener.listen(128)
-            arguments = address, self.owner, one_core, start_method
+            arguments = address, self.owner, folder, one_core, start_method
             program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {LAUNCHER}; main{arguments!r}"
             self.launcher = stack.enter_context(
                 subprocess.Popen(
                     [sys.executable, "-u", "-c", program],
-                    env=environ,
+                    env=self.environ,
                     start_new_session=True,
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
@@ -102,15 +119,16 @@ class Pool:
         family = []
         with suppress(psutil.Error):
             family = psutil.Process(self.launcher.pid).children(recursive=True)
+        trackers = list(filter(_is_tracker, family))
+        if trackers:  # it unlinks the semaphores of `spawn` and `forkserver` once the others have gone
+            self.launcher.kill()
+            for process in set(family) - set(trackers):
+                with suppress(psutil.Error):
+                    process.kill()
+            _wait_for_end(trackers, 2)
         with suppress(ProcessLookupError):
             os.killpg(self.launcher.pid, signal.SIGKILL)
-        deadline = time.monotonic() + 30
-        for process in family:  # a chip is free only once its process is gone
-            with suppress(psutil.Error):
-                while (
-                    process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
-                ) and time.monotonic() < deadline:
-                    time.sleep(0.01)
+        _wait_for_end(family, 30)  # a chip is free only once its process is gone
 
     def is_idle(self) -> bool:
         "Whether the workers are all there, waiting for a call."

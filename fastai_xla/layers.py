@@ -6,13 +6,14 @@
 __all__ = []
 
 # %% ../nbs/22_layers.ipynb #44e5666b
-import zlib
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from fastai_xla.hosts import checksum
 
 if TYPE_CHECKING:
     from fastai_xla.runtime import Replica
@@ -105,8 +106,7 @@ def share_buffers(model: nn.Module, replica: "Replica") -> None:
     if not found:
         return
     values = replica.fetch([buffer for _, buffer in found])
-    raw = [value.reshape(-1).view(torch.uint8).numpy().tobytes() for value in values]
-    sums = replica.exchange("the buffers", [zlib.crc32(data) for data in raw])
+    sums = replica.exchange("the buffers", list(map(checksum, values)))
     drifted = [i for i in range(len(found)) if any(theirs[i] != sums[0][i] for theirs in sums)]
     for i, *copies in zip(drifted, *replica.exchange("the buffers", [values[i] for i in drifted]), strict=True):
         is_statistic, buffer = found[i]

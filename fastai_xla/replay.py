@@ -87,7 +87,7 @@ class Live:
         with uninterrupted(), torch.no_grad():
             for key, home in self.homes.items():
                 if self.values.get(key, home) is not home:
-                    home.copy_(self.values[key])
+                    self.replica.xlac.assign(home, self.values[key])
             for key, p in self.params.items():
                 p.grad = self.values.get(key)
             self.values = {}
@@ -186,7 +186,7 @@ class Recording:
         with torch.no_grad():
             for key, home in live.homes.items():
                 if key in self.before and self.xlac.pending([home])[0]:
-                    home.copy_(self.before[key])
+                    self.xlac.assign(home, self.before[key])
         for key, p in live.params.items():
             p.grad = self.before.get(key)
 

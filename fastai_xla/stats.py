@@ -22,6 +22,8 @@ ADVICE = {
     "is unrolled: shorten the sequences, or use a model without the loop.",
     "data": "The cores wait for data {} of the time. Raise `num_workers`, or make items cheaper to load (resize "
     "images once, beforehand).",
+    "hosts": "The hosts' datasets differ: they gave {}. Items will be repeated or missed, and validation items may "
+    "be trained on. Give the splitter a `seed`, and sort the list of files.",
 }
 MANY_COMPILES, LARGE_GRAPH = 10, 50_000  # padding to a few lengths makes at most 8 graphs
 

@@ -9,11 +9,14 @@ __all__ = []
 import importlib
 import linecache
 import os
+import shutil
 import sys
+import tempfile
 import threading
 import types
 import warnings
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -103,6 +106,16 @@ class Surroundings:
         )
 
 # %% ../nbs/41_surroundings.ipynb #0227f376
+@contextmanager
+def import_folder() -> Iterator[str]:
+    "A temporary folder. Unlike a `TemporaryDirectory`, it outlives a fork of the notebook that exits."
+    folder = tempfile.mkdtemp(prefix="fastai_xla-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+# %% ../nbs/41_surroundings.ipynb #e72e518b
 class _ByThread(dict[int, Any]):
     "A patch on a class that several replicas share. Each has its own copy, which refers to its own classes and data."
 
@@ -130,6 +143,7 @@ class Process:
         sys.path[:] = around.path
         importlib.invalidate_caches()
         self._set_environ(first_environ, around.environ)
+        tempfile.tempdir = None
         for name in around.modules:
             importlib.import_module(name)
         vars(defaults).update(around.defaults)

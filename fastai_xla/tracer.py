@@ -23,7 +23,7 @@ from fastai_xla import env
 from fastai_xla.channel import Arena, Channel
 from fastai_xla.faults import XLAWorkerError
 from fastai_xla.state import Call, Parcel
-from fastai_xla.surroundings import Surroundings, find_patches
+from fastai_xla.surroundings import Surroundings, find_patches, import_folder
 from fastai_xla.tpu_compiler import OFFLINE
 from fastai_xla.traces import Trace
 
@@ -43,6 +43,7 @@ class Tracer:
     def __init__(self) -> None:
         self._environ, self._loaded = _environment(), 0
         with ExitStack() as stack:
+            self._environ["TMPDIR"] = stack.enter_context(import_folder())
             self._arena = Arena()
             stack.callback(os.close, self._arena.fd)
             self._output = stack.enter_context(tempfile.TemporaryFile())

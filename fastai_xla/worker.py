@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import pickle
 import random
+import shutil
 import signal
 import socket
 import sys
@@ -31,7 +32,7 @@ import fastai.learner
 import fastai.torch_core
 import torch
 
-from fastai_xla import loop, runtime, seeds
+from fastai_xla import hosts, loop, runtime, seeds
 from fastai_xla.channel import Board, Channel, map_slots
 from fastai_xla.progress import Output, RemoteBar
 from fastai_xla.state import Unpacked
@@ -116,6 +117,7 @@ def _run(
     process.patch(call.patches)
     seeds.set_state(around.random)
     replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for the device, outside a pass
+    hosts.share_weights(learn, replica)
     loop.attach(learn, replica, call.master_cbs, options["sync_bn"], options["replay"], per_core=True)
 
     def answer(final: bool, result: Any = None) -> list[Any]:
@@ -165,17 +167,18 @@ def serve(replica: runtime.Replica) -> None:
         threading.Event().wait()
 
 # %% ../nbs/43_worker.ipynb #9f19d47a
-def _watch(notebook: int, children: set[Any]) -> None:
+def _watch(notebook: int, folder: str, children: set[Any]) -> None:
     while os.getppid() == notebook:
         children.update(multiprocessing.active_children())
         time.sleep(0.1)
+    shutil.rmtree(folder, ignore_errors=True)
     os.killpg(0, signal.SIGKILL)
 
 
-def main(address: str, notebook: int, one_core: bool, start_method: str) -> None:
-    "The launcher."
+def main(address: str, notebook: int, folder: str, one_core: bool, start_method: str) -> None:
+    "The launcher. `folder` has the temporary files of its imports."
     children: set[Any] = set()
-    threading.Thread(target=_watch, args=(notebook, children), daemon=True).start()
+    threading.Thread(target=_watch, args=(notebook, folder, children), daemon=True).start()
     gc.freeze()  # what is imported so far stays shared with the forks, and costs a collection nothing
     try:
         runtime.spawn(functools.partial(WorkerLink, address), serve, one_core, start_method)

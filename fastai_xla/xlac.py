@@ -22,6 +22,7 @@ REPLAY = (
     "_get_seed_info_id",
     "_get_tensors_handle",
     "_get_tensors_xla_device_data_node",
+    "_replace_xla_tensor",
     "_run_cached_graph",
     "_set_buffer_donation",
     "_xla_get_tensor_id",
@@ -83,6 +84,13 @@ def buffers(tensors: Sequence[Tensor]) -> list[int]:
 def same_value(a: Tensor, b: Tensor) -> bool:
     "Whether `a` and `b` are one output to a graph, which has each once."
     return bool(C._xla_get_tensor_id(a) == C._xla_get_tensor_id(b))
+
+
+def assign(t: Tensor, value: Tensor) -> None:
+    "Give `t` the buffer of `value`. Under SPMD, a bare `copy_` would leave a sharding operation to compute."
+    t.copy_(value)
+    if torch_xla.runtime.is_spmd():
+        C._replace_xla_tensor(t, value)
 
 
 def graph_hash(outputs: Sequence[Tensor]) -> bytes:

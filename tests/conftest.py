@@ -1,6 +1,7 @@
 """Tests name the layouts that they run on with `@on(...)`, and are ordered so that they share warm workers."""
 
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from fastai_xla.all import xla_release
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 os.environ["STARTED_BY"] = str(os.getpid())
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import `helpers`
 LAYOUTS = {"1": 1, "2": 2, "8": 8, "2 processes": 2, "8 processes": 8}

@@ -13,7 +13,7 @@ STORE, HOST, HOSTS = "LAYOUT_STORE", "LAYOUT_HOST", "LAYOUT_HOSTS"
 LAUNCHER = "from process_layout import main"
 
 
-def main(address, notebook, one_core, start_method):
+def main(address, *others):
     cores, host, hosts = (int(os.environ.get(*pair)) for pair in (("CPU_NUM_DEVICES",), (HOST, 0), (HOSTS, 1)))
     os.environ.update(CPU_NUM_DEVICES="1", GLOO_SOCKET_IFNAME="lo")
     del os.environ["XLA_ENABLE_PARAM_ALIASING"]  # as on a TPU
@@ -48,4 +48,4 @@ def main(address, notebook, one_core, start_method):
     chips = SimpleNamespace(physical_chip_count=lambda: cores // hosts, configure_multiprocess=join)
     pjrt.plugins = SimpleNamespace(using_dynamic_plugins=lambda: True, default=lambda: chips)
     xm.all_reduce, xm.all_gather = all_reduce, all_gather
-    worker.main(address, notebook, one_core, start_method)
+    worker.main(address, *others)

@@ -2,6 +2,7 @@
 
 import resource
 import signal
+import tempfile
 import threading
 import time
 
@@ -65,7 +66,9 @@ def trapped(cores, place, fault=boom):
 @pytest.fixture
 def recovers(cores, tmp_path_factory, monkeypatch):
     "Checks a learner whose call has just failed after `epochs`."
-    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.mktemp("temporary")))
+    monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.getbasetemp() / "temporary"))
+    monkeypatch.setattr(tempfile, "tempdir", None)
+    temporary.mkdir(exist_ok=True)
 
     def check(learn, epochs=1, within=10):
         assert time.time() - float(Path("struck").read_text()) < within
@@ -189,7 +192,7 @@ def test_an_interrupt_in_a_compile(cores, recovers, monkeypatch):
     shown = []
     monkeypatch.setattr(progress, "show_compile", lambda bar, seconds: shown.append(Path("armed").exists()))
     learn = learner(cores, dls=DATA)
-    learn.model.append(Unrolled(1000))
+    learn.model.append(Unrolled(300))
     interrupt_when(lambda: any(shown))
     fail(learn, cores, None, KeyboardInterrupt)
     recovers(learn)

@@ -57,7 +57,7 @@ def test_a_fallback(cores):
     line = f"{__file__}:{slow.__code__.co_firstlineno + 1}"
     assert "bessel_j0" in warning and line in warning and "CPU" in warning
     assert report.fallbacks == [
-        f"`aten::special_bessel_j0.out` at {line}: `return x + torch.special.bessel_j0(x.detach())`"
+        f"`aten::special_bessel_j0` at {line}: `return x + torch.special.bessel_j0(x.detach())`"
     ]
 
 

@@ -11,13 +11,22 @@ from fastai_xla import launch
 launch.LAUNCHER = process_layout.LAUNCHER
 
 
-def make(cores):
-    trackers = [SaveModelCallback(comp=np.greater), CSVLogger()]
-    return learner(cores, dls=dict(valid=699), metrics=[accuracy, F1Score(average="macro")], cbs=trackers, path=f"on-{cores}")
+def make(cores, seed=0, **dls):
+    Path(f"on-{cores}").mkdir(exist_ok=True)
+    options = dict(metrics=[accuracy, F1Score(average="macro")], cbs=[SaveModelCallback(), CSVLogger()])
+    return learner(cores, dls=dict(valid=699, **dls), path=f"on-{cores}", seed=seed, **options)
 
 
-learn = both(4, "fit_one_cycle", 2, make=make)
+host, plain = int(os.environ[process_layout.HOST]), make(1)
+plain.fit_one_cycle(2)
+learn = make(4, seed=host)  # as in a script with no `set_seed`
+with warnings.catch_warnings():
+    warnings.filterwarnings("error", "The hosts")
+    learn.xla_fit_one_cycle(2, num_cores=4)
+assert_same_training(learn, plain)
 assert_close(learn.xla_get_preds(num_cores=4), learn.get_preds())
+with pytest.warns(UserWarning, match="hosts' datasets differ"):
+    make(4, train=200 + host).xla_validate(num_cores=4)
 print("first core:", learn.xla_run(lambda learn: rank(), num_cores=4))
 """
 

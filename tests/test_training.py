@@ -166,7 +166,12 @@ def test_run_returns_core_0s_result_and_shows_what_cores_print(cores, capsys):
 
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
 def test_start_methods(start_method, cores):
+    xla_release()
+    semaphores = set(Path("/dev/shm").glob("sem.mp-*"))
     both(cores, "fit", 1, options=dict(start_method=start_method))
+    semaphores = set(Path("/dev/shm").glob("sem.mp-*")) - semaphores
+    xla_release()
+    assert semaphores and not any(path.exists() for path in semaphores)
 
 
 def assert_refused(learn, error, match, **options):
