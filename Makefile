@@ -21,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # uv cannot see past pyenv's shims, so show it the interpreters themselves.
 PYENV_BINS := $(subst $() ,,$(addsuffix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[23]*/bin)))
 
-.PHONY: help demo test lint test-notebooks test-python test-platforms test-kaggle test-colab format bench soak docs
+.PHONY: help demo test lint test-notebooks test-python test-platforms test-kaggle test-colab format bench soak docs readme
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -30,7 +30,7 @@ help: ## List the targets
 demo: .venv/.library ## Train on scikit-learn's digits, on 8 replicas
 	$(BIN)/python examples/demo.py
 
-test: lint test-notebooks test-python ## Everything that CI runs
+test: lint test-notebooks docs test-python ## Everything that CI runs
 
 lint: .venv/.dev ## Style, types, and that the notebooks are clean and exported
 	$(BIN)/ruff check $(CODE)
@@ -38,10 +38,12 @@ lint: .venv/.dev ## Style, types, and that the notebooks are clean and exported
 	$(BIN)/mypy
 	$(BIN)/python tools/check_notebooks.py
 
-# nbdev-test shares processes between notebooks, so one that starts XLA in its own process runs alone.
+# nbdev-test shares processes between notebooks, so one that starts XLA in its own process runs alone. The manual's
+# pages run apart from the numbered notebooks, which replace the package's methods on `Learner` with their own.
 test-notebooks: .venv/.dev ## Run the notebooks' examples
-	$(BIN)/nbdev-test --skip-file-re '^[_.]|in_process'
+	$(BIN)/nbdev-test --file-re '^\d' --skip-file-re in_process
 	find nbs -name '*in_process*.ipynb' -not -path '*/.*' -print0 | xargs -0 -r -n 1 $(BIN)/nbdev-test
+	$(BIN)/nbdev-test --file-re '^\D'
 
 test-python: .venv/.dev ## Run pytest, with PYTEST_ARGS
 	$(BIN)/pytest $(PYTEST_ARGS)
@@ -63,8 +65,12 @@ bench: .venv/.dev ## Time a step against hand-written torch_xla loops
 soak: .venv/.dev ## Make many calls in a row, some with faults
 	$(BIN)/python tests/soak.py
 
-docs: .venv/.dev ## Build the manual in _docs
-	tools/with_quarto.sh $(BIN)/nbdev-docs
+docs: .venv/.dev ## Build the manual in _docs, and check it and README.md
+	tools/with_quarto.sh $(BIN)/nbdev-docs --file-re '^\D'
+	tools/with_quarto.sh $(BIN)/python tools/check_docs.py
+
+readme: .venv/.dev ## Generate README.md from nbs/index.ipynb
+	tools/with_quarto.sh $(BIN)/nbdev-readme
 
 $(BIN)/uv:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

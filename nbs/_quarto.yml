@@ -1,0 +1,24 @@
+project:
+  type: website
+  # The numbered notebooks are the library's source, and stay out of the site.
+  render: [index.ipynb, api.ipynb, self_test.ipynb, contributing.md, tutorials/, guide/]
+
+format:
+  html:
+    theme: cosmo
+    css: styles.css
+    toc: true
+    toc-depth: 2
+    format-links: false
+
+filters: [readme_links.lua]
+
+website:
+  page-navigation: true
+  navbar:
+    background: primary
+    search: true
+  sidebar:
+    style: floating
+
+metadata-files: [nbdev.yml, sidebar.yml]

@@ -1,0 +1,24 @@
+website:
+  sidebar:
+    contents:
+      - text: Overview
+        href: index.ipynb
+      - section: Tutorials
+        contents:
+          - tutorials/vision.ipynb
+          - tutorials/tabular.ipynb
+          - tutorials/text.ipynb
+      - section: Guide
+        contents:
+          - guide/how_it_works.md
+          - guide/batch_size.ipynb
+          - guide/speed.md
+          - guide/check.ipynb
+          - guide/checkpoints.ipynb
+          - guide/pod_slices.md
+          - guide/migrating.ipynb
+          - guide/troubleshooting.md
+          - guide/limits.md
+      - self_test.ipynb
+      - api.ipynb
+      - contributing.md
