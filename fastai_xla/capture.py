@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_xla import trees, xlac
+from fastai_xla.objects import live_tensors
 from fastai_xla.placement import swap_in
 from fastai_xla.probe import users_line
 from fastai_xla.runtime import Replica
@@ -67,7 +68,7 @@ def _is_xla(t: Tensor) -> bool:
 def _device_tensors() -> list[Tensor]:
     "Every device tensor that Python can reach."
     gc.collect()
-    found = [obj for obj in gc.get_objects() if issubclass(type(obj), Tensor) and _is_xla(obj)]
+    found = list(filter(_is_xla, live_tensors()))
     grads = [t.grad for t in found if t.is_leaf and t.grad is not None]
     return list({id(t): t for t in (*found, *grads)}.values())
 

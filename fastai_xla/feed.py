@@ -57,13 +57,16 @@ def _work(source: Source, index: int, channel: Channel) -> None:
     torch.set_num_threads(1)
     if hasattr(sys.stdout, "in_child"):
         sys.stdout = sys.stderr = sys.stdout.in_child()
+    warned: list[Any] = []  # for the parent to show, or every process would
+    warnings.showwarning = lambda message, *where: warned.append((str(message), *where[:3]))  # type: ignore[assignment]
     try:
         source.start_worker(index)
         while True:
             jobs = channel.receive()
             for batch in load_here(source, jobs):
                 packer = _BatchPacker()
-                packer.dump(batch)
+                packer.dump((batch, warned))
+                warned.clear()
                 channel.send(packer.packed())
     except EOFError:
         pass
@@ -79,6 +82,11 @@ def load_here(source: Source, jobs: list[Job]) -> Iterator[Any]:
 # %% ../nbs/21_feed.ipynb #1ebe4c0e
 def _survey(dl: Any) -> Survey:
     return Survey(dl, "dl", stop=(Learner, Callback), skip=("dl.rng",))
+
+
+@functools.lru_cache(maxsize=256)
+def _show_once(text: str, category: type[Warning], filename: str, line: int) -> None:
+    warnings.showwarning(text, category, filename, line)
 
 
 class Feed:
@@ -140,7 +148,10 @@ class Feed:
             raise RuntimeError(
                 f"Loading a batch failed: {message.strip().splitlines()[-1]}\n\nIn the loader process:\n{message}"
             )
-        return unpacker(message).load()
+        batch, warned = unpacker(message).load()
+        for warning in warned:
+            _show_once(*warning)
+        return batch
 
     def close(self) -> None:
         with self._lock:

@@ -92,7 +92,8 @@ class Pool:
             listener.bind("\0" + address)
             listener.listen(128)
             arguments = address, self.owner, folder, one_core, start_method
-            program = f"import sys; sys.path[:] = {list(map(str, sys.path))!r}; {LAUNCHER}; main{arguments!r}"
+            path = list(map(str, sys.path))
+            program = f"import gc, sys; gc.disable(); sys.path[:] = {path!r}; {LAUNCHER}; main{arguments!r}"
             self.launcher = stack.enter_context(
                 subprocess.Popen(
                     [sys.executable, "-u", "-c", program],

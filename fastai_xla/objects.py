@@ -8,6 +8,8 @@ __all__ = []
 # %% ../nbs/08_objects.ipynb #78dd3b02
 import dis
 import functools
+import gc
+import itertools
 import operator
 import os
 import pickle
@@ -91,6 +93,15 @@ def children(obj: Any) -> Iterator[tuple[str, Any]]:
     else:
         yield from ((f".{name}", value) for name, value in getattr(obj, "__dict__", {}).items())
         yield from ((".__class__", cls) for cls in type(obj).__mro__[:3])  # `dress` adds two
+
+
+def live_tensors() -> list[torch.Tensor]:
+    "Every tensor that Python holds."
+    kinds = [torch.Tensor]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    known, everything = set(map(id, kinds)), gc.get_objects()
+    return list(itertools.compress(everything, map(known.__contains__, map(id, map(type, everything)))))
 
 
 def walk(root: Any, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,6 @@
 __all__ = []
 
 # %% ../nbs/32_placement.ipynb #237d34a0
-import gc
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +20,7 @@ from fastai_xla import optim, trees
 from fastai_xla.batches import FLOAT64
 from fastai_xla.layers import BATCH_NORMS, BatchNormOnXLA
 from fastai_xla.losses import unmixed
-from fastai_xla.objects import dress, undress, walk
+from fastai_xla.objects import dress, live_tensors, undress, walk
 from fastai_xla.padding import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.probe import NOT_MODEL
 
@@ -99,9 +98,7 @@ class Placement:
         "Give each tensor memory of its own, for a replayed step to overwrite. On XLA, `copy_` shares its source's."
         replica, own = self.replica, {id(t): t for t in self._tensors()}
         replica.sync()
-        found = [
-            o for o in gc.get_objects() if issubclass(type(o), Tensor) and o.device == replica.device and o.numel()
-        ]
+        found = [t for t in live_tensors() if t.device == replica.device and t.numel()]
         found = [t for t, pending in zip(found, replica.xlac.pending(found), strict=True) if not pending]
         buffers = replica.xlac.buffers(found)
         users = Counter(buffers)

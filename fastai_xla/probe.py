@@ -8,6 +8,7 @@ __all__ = []
 # %% ../nbs/28_probe.ipynb #c1615733
 import os
 import random
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -138,6 +139,7 @@ class Watch:
         self.stop()
         changes = (old.difference(new) for old, new in zip(self.before, self._survey(self.roots), strict=True))
         changed = None if self.doubt else next(filter(None, changes), None)
+        changed = changed and re.sub(r"\._modules\['(\w+)'\]", r".\1", changed)
         return self.doubt or (changed and f"the step keeps Python state in `{changed}`")
 
     def _see(self, frame: types.FrameType, event: str, function: Any) -> None:

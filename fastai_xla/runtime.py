@@ -217,9 +217,10 @@ class Replica:
         "How often each operation has been run on the CPU instead."
         return {name: self.counter(name) for name in met.counter_names() if name.startswith("aten::")}
 
-    def graph_size(self) -> int:
-        "The operations in the largest of the last few graphs."
-        return int(max((size for _, size in (met.metric_data("TensorsGraphSize") or [0, 0, []])[2][-4:]), default=0))
+    def graph_size(self, since: float) -> int:
+        "The operations in the largest graph traced `since` that `time.time()`."
+        samples = (met.metric_data("TensorsGraphSize") or [0, 0, []])[2]
+        return int(max((size for when, size in samples if when >= since), default=0))
 
     # The other cores
 

@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../nbs/33_step.ipynb #daace386
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -195,7 +196,7 @@ class Stepper:
             optim.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
         replica.sync()
         replica.seed(seed)
-        count, syncs = stats.steps[phase], replica.syncs
+        count, syncs, began = stats.steps[phase], replica.syncs, time.time()
         watched = kind is not None or not count & (count - 1) or (phase, batch.shapes) not in self._probed
         self._probed.add((phase, batch.shapes))
         probe = Probe(learn, replica) if watched else None
@@ -216,7 +217,7 @@ class Stepper:
             self._share = self._end = None
             self.batch, self.record = outer  # type: ignore[assignment]
         compiled = replica.compiles != compiles
-        stats.traced(phase, batch.shapes, compiled, replica.graph_size() if compiled else 0, batch.last)
+        stats.traced(phase, batch.shapes, compiled, replica.graph_size(began) if compiled else 0, batch.last)
         if probe:
             self._report(probe)
 

@@ -180,6 +180,7 @@ def main(address: str, notebook: int, folder: str, one_core: bool, start_method:
     children: set[Any] = set()
     threading.Thread(target=_watch, args=(notebook, folder, children), daemon=True).start()
     gc.freeze()  # what is imported so far stays shared with the forks, and costs a collection nothing
+    gc.enable()  # the imports are a sixth faster without it
     try:
         runtime.spawn(functools.partial(WorkerLink, address), serve, one_core, start_method)
     except BrokenProcessPool:  # the exit codes say more, and the dead worker's last words should stay last

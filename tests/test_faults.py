@@ -98,7 +98,7 @@ def fail(learn, cores, match, error=XLAWorkerError, cbs=()):
 @pytest.mark.parametrize("place", ["model", "loss", "callback", "metric", "dataset"])
 def test_an_exception_on_one_core(cores, place, recovers):
     learn = trapped(cores, place)
-    error = fail(learn, cores, "^Core 1 failed with .*ValueError: planted fault")
+    error = fail(learn, cores, r"^Core 1 failed with .*ValueError: (.*\s+)?planted fault")
     assert error.core == 1 and ", in boom" in error.traceback
     recovers(learn)
 
@@ -112,7 +112,7 @@ def test_an_exception_that_cannot_be_pickled(cores, recovers):
 
         raise Awkward(threading.Lock(), 2)
 
-    fail(learn := trapped(cores, "callback", awkward), cores, "Awkward: holds a lock")
+    fail(learn := trapped(cores, "callback", awkward), cores, r"Awkward: .*\s+holds a lock")
     recovers(learn)
 
 

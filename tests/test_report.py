@@ -2,6 +2,8 @@
 
 from helpers import *
 
+from fastai_xla.stats import LARGE_GRAPH
+
 pytestmark = on(1)
 LONG = dict(train=16 * BS)
 
@@ -85,8 +87,8 @@ def test_an_unrolled_loop(cores):
     def unrolled(x):
         with torch.no_grad():
             zero = x.detach() * 0
-            for _ in range(26_000 if len(x) == BS else 0):
-                zero = zero.t().t()
+            for _ in range(LARGE_GRAPH if len(x) == BS else 0):
+                zero = zero.neg()
         return x + zero
 
     report, (warning,) = fit(with_layer(cores, unrolled, train=BS, valid=5), cores)
@@ -95,6 +97,7 @@ def test_an_unrolled_loop(cores):
 
 @on(1, 2)
 def test_waiting_for_data(cores):
+    assert not fit(learner(cores, dls=LONG), cores)[1]
     report, (warning,) = fit(learner(cores, dls=LONG | dict(after_batch=lambda b: time.sleep(0.45) or b)), cores)
     assert "wait for data" in warning and "`num_workers`" in warning and report.advice[0] == warning
     assert report.seconds["waiting for data"] > 5 and report.items_per_second_free_data > 2 * report.items_per_second
@@ -102,7 +105,7 @@ def test_waiting_for_data(cores):
 
 def test_a_compile_shows_on_the_bar(cores, capsys, monkeypatch):
     def long_to_compile(x):
-        for _ in range(150):
+        for _ in range(60):
             x = x + 0 * (x @ x.T @ x).tanh()
         return x
 

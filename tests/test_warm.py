@@ -126,3 +126,13 @@ def test_a_dataset_that_a_callback_changes_is_loaded_anew(cores):
             dataset.tensors = dataset.tensors[0] * 0.5, dataset.tensors[1]
 
     both(cores, "fit", 3, make=lambda cores: learner(cores, cbs=Fade()))
+
+
+def test_a_warning_from_the_loader_processes_shows_once(cores, capsys):
+    def complain(batch):
+        warnings.warn("a dubious batch", stacklevel=1)
+        return batch
+
+    learner(cores, dls=dict(after_batch=complain)).xla_fit(2, num_cores=cores)
+    out, err = capsys.readouterr()
+    assert "dubious" not in out and err.count("UserWarning: a dubious batch") == 1
