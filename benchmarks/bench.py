@@ -25,7 +25,8 @@ def _quietly(fn, *args):
 
 
 def in_new_process(fn, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    "The process is like a new notebook: it has imported fastai, but not torch_xla."
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(_quietly, fn, *args).result()
 
 

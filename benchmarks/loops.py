@@ -4,7 +4,6 @@ import time
 from pathlib import Path
 
 import models
-import psutil
 import torch
 from fastai.callback.core import Callback
 
@@ -107,8 +106,7 @@ LOOPS = {
 
 def measure(name, loop):
     "One row of the table. Call it in a new process."
-    steps = models.MODELS[name][3]
+    steps, began = models.MODELS[name][3][loop == "fastai_xla"], time.time()
     first, start, end = LOOPS[loop](name, steps)
     each = {key: (end[key] - start[key]) / steps for key in ("time", "graphs", "reads")}
-    to_first = first["time"] - psutil.Process().create_time()
-    return each | dict(compiles=end["compiles"], first=to_first, peak=end["peak"])
+    return each | dict(compiles=end["compiles"], first=first["time"] - began, peak=end["peak"])

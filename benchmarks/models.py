@@ -34,17 +34,17 @@ class Transformer(nn.Module):
         return self.head(self.encoder(self.embedding(tokens)).mean(1))
 
 
-# Each has a model, its inputs for `n` items, a batch size, and the steps in a timed epoch.
+# Each has a model, its inputs for `n` items, a batch size, and the steps in a timed epoch: traced, and replayed.
 MODELS = {
-    "thin ResNet-18": (thin_resnet18, lambda n: [torch.randn(n, 3, 8, 8)], 8, 400),
-    "transformer": (Transformer, lambda n: [torch.randint(100, (n, 16))], 8, 300),
+    "thin ResNet-18": (thin_resnet18, lambda n: [torch.randn(n, 3, 8, 8)], 8, (80, 400)),
+    "transformer": (Transformer, lambda n: [torch.randint(100, (n, 16))], 8, (100, 400)),
     "tabular": (
         lambda: TabularModel([(20, 8)] * 4, 8, CLASSES, [200, 100]),
         lambda n: [torch.randint(20, (n, 4)), torch.randn(n, 8)],
         64,
-        400,
+        (200, 400),
     ),
-    "ResNet-18": (lambda: resnet18(num_classes=CLASSES), lambda n: [torch.randn(n, 3, 32, 32)], 16, 50),
+    "ResNet-18": (lambda: resnet18(num_classes=CLASSES), lambda n: [torch.randn(n, 3, 32, 32)], 16, (40, 40)),
 }
 
 

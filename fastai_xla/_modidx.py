@@ -794,6 +794,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'fastai_xla.xlac.download': ('xlac.html#download', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.graph_hash': ('xlac.html#graph_hash', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.graph_inputs': ('xlac.html#graph_inputs', 'fastai_xla/xlac.py'),
+                                 'fastai_xla.xlac.keep_loader_from_jax': ('xlac.html#keep_loader_from_jax', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.own_token': ('xlac.html#own_token', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.pending': ('xlac.html#pending', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.run_graph': ('xlac.html#run_graph', 'fastai_xla/xlac.py'),

@@ -91,7 +91,7 @@ class Pass:
         with ExitStack() as stack:
             wide = training and stack.enter_context(self.loaders.widened(learn.dl))
             plan = self.loaders.plan(learn.dl, training, wide, everything)
-            learn.n_iter = plan.rounds
+            learn.n_iter, self.own_items = plan.rounds, not (everything and self.replica.rank)
             self._choose_replay(plan)
             for name in ("tally", "graphs", "live", "pristine"):  # a callback may start a pass inside this one
                 stack.callback(setattr, stepper, name, getattr(stepper, name))
@@ -169,7 +169,7 @@ class Pass:
                     self.learn.one_batch(i, b)
         finally:
             stats.steps["training" if self.training else "validation"] += 1
-            stats.items += batch.items
+            stats.items += batch.items * self.own_items
         if self.tally.is_large():
             self.tally.flush()
 

@@ -194,6 +194,7 @@ class Replica:
     @contextmanager
     def loader(self, batches: Iterable[list[Tensor]]) -> Iterator[Iterator[list[Tensor]]]:
         "`batches` on the device, moved there ahead of their steps by a new `MpDeviceLoader`."
+        xlac.keep_loader_from_jax()
         loader = MpDeviceLoader(
             batches,
             self.device,

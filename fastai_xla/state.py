@@ -25,7 +25,7 @@ from fastai.optimizer import Optimizer, OptimWrapper
 from torch import Tensor
 
 from fastai_xla import data, optim, seeds, trees
-from fastai_xla.objects import ATOMS, mark, walk
+from fastai_xla.objects import ATOMS, is_users_class, mark, walk
 from fastai_xla.pickling import Packer, can_pickle, culprit, unpacker
 
 # %% ../nbs/40_state.ipynb #04fa8927
@@ -180,6 +180,7 @@ class Unpacked:
             else:
                 vars(owner)[name] = value
         self.shared, count = reader.load()
+        self.left_behind: list[str] = []  # attributes of the user's objects that could not be sent back
         self._index = {id(obj): i for i, obj in enumerate(self.shared)}
         self._before = [(obj, self._note(obj)) for obj in self.shared[:count]]
 
@@ -262,7 +263,9 @@ class Unpacked:
                 ) from error
         for update in updates:
             if update[0] is _set_attributes:
-                update[2] = {name: value for name, value in update[2].items() if packs(value)}
+                owner, lost = type(update[1]), [name for name, value in update[2].items() if not packs(value)]
+                update[2] = {name: value for name, value in update[2].items() if name not in lost}
+                self.left_behind += [f"`{owner.__name__}.{name}`" for name in lost if final and is_users_class(owner)]
         return pack(([u for u in updates if u[0] is not _set_contents or packs(u)], result))
 
 

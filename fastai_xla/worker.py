@@ -122,7 +122,10 @@ def _run(
 
     def answer(final: bool, result: Any = None) -> list[Any]:
         with replica.phase("saving"):
-            return unpacked.answer(replica.fetch, learn._stepper.placement.zeroed, final, result)
+            packed = unpacked.answer(replica.fetch, learn._stepper.placement.zeroed, final, result)
+        if names := ", ".join(unpacked.left_behind):
+            link.notify("left behind", f"{names} cannot be pickled, and so did not come back from the workers.")
+        return packed
 
     def keep(final: bool) -> None:
         with replica.phase("saving"):

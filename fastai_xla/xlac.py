@@ -6,14 +6,17 @@
 __all__ = []
 
 # %% ../nbs/11_xlac.ipynb #b6dc28e2
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch_xla
 from torch import Tensor
+from torch_xla.distributed import parallel_loader
 
 C = torch_xla._XLAC
 REPLAY = (
@@ -53,6 +56,12 @@ def run_only(tensors: Sequence[Tensor]) -> None:
 def wait(device: torch.device) -> None:
     "Wait until `device` has taken its last graph. The public call wants hardware names."
     C._xla_wait_device_ops([] if torch_xla.runtime.is_spmd() else C._xla_real_devices([str(device)]))
+
+
+@functools.cache
+def keep_loader_from_jax() -> None:
+    "`MpDeviceLoader`'s profiler marks try to import JAX for every batch, and on 2.8 warn each time that fails."
+    parallel_loader.xp = SimpleNamespace(**vars(parallel_loader.xp) | {"Trace": C.profiler.TraceMe})
 
 
 def close_loader(loader: Any) -> None:

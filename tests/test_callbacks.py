@@ -291,3 +291,13 @@ def test_set_seed_repeats_and_draws_differ(cores):
     for kind in (0, 1):
         values = [value for call in calls for core in call for value in core[kind]]
         assert len(set(values)) == len(values) == 2 * cores * 12
+
+
+def test_state_that_cannot_come_back_is_named(cores, capsys):
+    class Countdown(Callback):
+        def before_fit(self):
+            self.total, self.left = 3, (i for i in range(3))
+
+    learner(cores).xla_fit(1, cbs=(cb := Countdown()), num_cores=cores)
+    assert cb.total == 3 and "left" not in vars(cb)
+    assert "`Countdown.left` cannot be pickled" in capsys.readouterr().out

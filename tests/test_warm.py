@@ -136,3 +136,17 @@ def test_a_warning_from_the_loader_processes_shows_once(cores, capsys):
     learner(cores, dls=dict(after_batch=complain)).xla_fit(2, num_cores=cores)
     out, err = capsys.readouterr()
     assert "dubious" not in out and err.count("UserWarning: a dubious batch") == 1
+
+
+@on(1)
+def test_loading_does_not_import_jax(cores):
+    def fit(learn):
+        import torch_xla.debug.profiler as xp
+
+        asked, ask = [], xp.maybe_get_jax
+        xp.maybe_get_jax = lambda **kwargs: asked.append(1)
+        learn.fit(1)
+        xp.maybe_get_jax = ask
+        return asked
+
+    assert learner().xla_run(fit, num_cores=cores) == []
