@@ -82,12 +82,15 @@ class XLAReport:
             )
             keys = (f'<span style="color:{c}">■</span> {line}' for c, line in zip(colours, lines, strict=True))
             return (
-                f'<div style="display:flex;height:1.4em;min-width:20em;margin-bottom:.3em">{"".join(bars)}</div>'
+                f'<div style="display:flex;gap:1px;height:1.4em;min-width:20em;margin:.2em 0">{"".join(bars)}</div>'
                 + "<br>".join(keys)
             )
 
-        left = 'style="text-align:left;vertical-align:top"'
-        rows = (f"<tr><th {left}>{name}</th><td {left}>{cell(name, lines)}</td></tr>" for name, lines in self._rows())
+        left = "text-align:left;vertical-align:top"
+        rows = (
+            f'<tr><th style="{left};white-space:nowrap">{name}</th><td style="{left}">{cell(name, lines)}</td></tr>'
+            for name, lines in self._rows()
+        )
         return f'<table style="table-layout:auto">{"".join(rows)}</table>'
 
 # %% ../nbs/50_report.ipynb #403a8dc8
