@@ -38,12 +38,16 @@ lint: .venv/.dev ## Style, types, and that the notebooks are clean and exported
 	$(BIN)/mypy
 	$(BIN)/python tools/check_notebooks.py
 
-# nbdev-test shares processes between notebooks, so one that starts XLA in its own process runs alone. The manual's
-# pages run apart from the numbered notebooks, which replace the package's methods on `Learner` with their own.
+# Each group of notebooks, given as a pattern for their names, runs in one process. The manual's pages share its
+# workers, except the self-test, which needs its own. 50 to 52 put their own methods on `Learner`, and 52 starts XLA, so
+# they run apart from whatever packs a learner.
+NOTEBOOK_GROUPS := '^(?!self_test)\D' '^self_test' '^(?!5[0-2])\d' '^5[0-2]'
+
+# The examples are tiny, so threads and an optimizing compiler cost more time than they save.
+test-notebooks: export OMP_NUM_THREADS := 1
+test-notebooks: export XLA_FLAGS := --xla_backend_optimization_level=0
 test-notebooks: .venv/.dev ## Run the notebooks' examples
-	$(BIN)/nbdev-test --file-re '^\d' --skip-file-re in_process
-	find nbs -name '*in_process*.ipynb' -not -path '*/.*' -print0 | xargs -0 -r -n 1 $(BIN)/nbdev-test
-	$(BIN)/nbdev-test --file-re '^\D'
+	printf '%s\0' $(NOTEBOOK_GROUPS) | xargs -0 -n 1 -P 2 $(BIN)/nbdev-test --n-workers 0 --file-re
 
 test-python: .venv/.dev ## Run pytest, with PYTEST_ARGS
 	$(BIN)/pytest $(PYTEST_ARGS)

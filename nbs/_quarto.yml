@@ -8,7 +8,10 @@ format:
     theme: cosmo
     css: styles.css
     toc: true
-    toc-depth: 2
+    tbl-colwidths: false
+    code-overflow: wrap
+    grid:
+      body-width: 1000px
     format-links: false
 
 filters: [readme_links.lua]
