@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 PYTEST_ARGS ?=
+# Each process gets a run of neighbouring tests, which share their workers.
+PARALLEL := --numprocesses 2 --dist worksteal
 BIN := .venv/bin
 UV := $(BIN)/uv --system-certs
 CODE := $(wildcard benchmarks examples fastai_xla nbs tests tools setup.py)
@@ -45,17 +47,17 @@ NOTEBOOK_GROUPS := '^(?!self_test)\D' '^self_test' '^(?!5[0-2])\d' '^5[0-2]'
 
 # The examples are tiny, so threads and an optimizing compiler cost more time than they save.
 test-notebooks: export OMP_NUM_THREADS := 1
-test-notebooks: export XLA_FLAGS := --xla_backend_optimization_level=0
+test-notebooks: export XLA_FLAGS := $(shell cat tests/quick_compile.flags)
 test-notebooks: .venv/.dev ## Run the notebooks' examples
 	printf '%s\0' $(NOTEBOOK_GROUPS) | xargs -0 -n 1 -P 2 $(BIN)/nbdev-test --n-workers 0 --file-re
 
 test-python: .venv/.dev ## Run pytest, with PYTEST_ARGS
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 test-platforms: test-kaggle test-colab ## Run pytest on Kaggle's and Colab's versions, with PYTEST_ARGS
 
 test-kaggle test-colab: test-%: .venv-%/.dev
-	.venv-$*/bin/pytest $(PYTEST_ARGS)
+	.venv-$*/bin/pytest $(PARALLEL) $(PYTEST_ARGS)
 
 format: .venv/.dev ## Format the code, then clean and export the notebooks
 	$(BIN)/ruff check --select I --fix $(filter-out fastai_xla,$(CODE))

@@ -215,6 +215,8 @@ def worker_env(hw: Hardware, cores: int | None) -> dict[str, str]:
     "The whole environment of a launcher that calls `xmp.spawn` for `cores` replicas."
     changes: Changes = dict.fromkeys(_INHERITED)
     changes["MPLBACKEND"] = "Agg"
+    # Or importing torch_xla 2.8 starts a pool of processes for a compiler that XLA does not use.
+    changes["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1")
     if hw.kind == "CPU":
         changes |= _cpu(cores or 1)
         changes["FASTAI_XLA_CACHE"] = None  # XLA:CPU writes a persistent cache but cannot read it back

@@ -19,8 +19,14 @@ torch.set_num_threads(1)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 os.environ["STARTED_BY"] = str(os.getpid())
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import `helpers`
+# XLA:CPU compiles a small model ten times faster when it does not optimize.
+os.environ.setdefault("XLA_FLAGS", " ".join(Path(__file__).with_name("quick_compile.flags").read_text().split()))
 LAYOUTS = {"1": 1, "2": 2, "8": 8, "2 processes": 2, "8 processes": 8}
 THREADS = launch.LAUNCHER
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`, which CI has no time for")
 
 
 def pytest_pycollect_makeitem(collector, name, obj):
@@ -31,14 +37,19 @@ def pytest_pycollect_makeitem(collector, name, obj):
 def pytest_generate_tests(metafunc):
     if "cores" in metafunc.fixturenames:
         marker = metafunc.definition.get_closest_marker("on")
-        metafunc.parametrize("cores", [str(layout) for layout in (marker.args if marker else [2])], indirect=True)
+        always, extra = (marker.args, marker.kwargs.get("full", ())) if marker else ([2], ())
+        layouts = [*map(str, always), *(pytest.param(str(layout), marks=pytest.mark.full) for layout in extra)]
+        metafunc.parametrize("cores", layouts, indirect=True)
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     def layout(item):
         return getattr(getattr(item, "callspec", None), "params", {}).get("cores", "")
 
+    if not config.getoption("full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
     items.sort(key=lambda item: ["", *LAYOUTS].index(layout(item)))
 
 

@@ -14,9 +14,14 @@ from torch.utils.data import TensorDataset
 
 from fastai_xla.all import *
 
-on = pytest.mark.on
+on, full = pytest.mark.on, pytest.mark.full
 BS = 32  # the global batch size
 WEIGHTS = dict(rtol=0, atol=1e-4)
+
+
+def in_full(*values):
+    "Values of a parameter that are tested only with `--full`."
+    return [pytest.param(value, marks=full) for value in values]
 
 
 def digits():

@@ -95,8 +95,9 @@ def test_a_notebook(monkeypatch):
     assert shown(finder, "image/png") and "SuggestedLRs" in str(shown(finder, "text/plain"))
 
 
-def test_a_script_with_no_main_guard():
-    out = run_script("""
+@pytest.mark.parametrize("method", ["fork", *in_full("spawn")])
+def test_a_script_with_no_main_guard(method):
+    out = run_script(f"""
         from helpers import *
 
         print("the script starts")
@@ -105,7 +106,7 @@ def test_a_script_with_no_main_guard():
             def forward(self, x):
                 return super().forward(x) * 2
 
-        both(2, "fit", 1, make=lambda cores: learner(cores, lambda: Net(64, 10)), options=dict(start_method="spawn"))
+        both(2, "fit", 1, make=lambda cores: learner(cores, lambda: Net(64, 10)), options=dict(start_method={method!r}))
     """)
     assert out.count("the script starts") == 1
 

@@ -262,6 +262,7 @@ def test_the_call_finds_a_batch_size_and_changes_nothing(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir()) and psutil.Process().children() == children
 
 
+@pytest.mark.full
 def test_warm_workers_are_left_alone(tracer):
     learn = learner(mlp())
     try:

@@ -9,7 +9,7 @@ import time
 import psutil
 from helpers import *
 
-BOTH = on(2, "2 processes")
+BOTH = on(2, full=["2 processes"])
 DATA = dict(shuffle=False, train=6 * BS, valid=200)
 
 
@@ -95,7 +95,7 @@ def fail(learn, cores, match, error=XLAWorkerError, cbs=()):
 
 
 @BOTH
-@pytest.mark.parametrize("place", ["model", "loss", "callback", "metric", "dataset"])
+@pytest.mark.parametrize("place", ["model", "dataset", *in_full("loss", "callback", "metric")])
 def test_an_exception_on_one_core(cores, place, recovers):
     learn = trapped(cores, place)
     error = fail(learn, cores, r"^Core 1 failed with .*ValueError: (.*\s+)?planted fault")
@@ -103,6 +103,7 @@ def test_an_exception_on_one_core(cores, place, recovers):
     recovers(learn)
 
 
+@full
 def test_an_exception_that_cannot_be_pickled(cores, recovers):
     def awkward():
         class Awkward(Exception):
@@ -132,8 +133,8 @@ def die(number):
     signal.pthread_kill(threading.get_ident(), number)
 
 
-@BOTH
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGSEGV"])
+@on("2 processes", full=[2])
+@pytest.mark.parametrize("name", ["SIGKILL", *in_full("SIGSEGV")])
 def test_a_worker_killed_by_a_signal(cores, name, recovers):
     learn = trapped(cores, "callback", partial(die, signal.Signals[name]))
     error = fail(learn, cores, f"(?s)core.* 1 was killed by {name}.*famous last words")
@@ -141,6 +142,7 @@ def test_a_worker_killed_by_a_signal(cores, name, recovers):
     recovers(learn)
 
 
+@full
 def test_a_loader_process_killed(cores, recovers):
     fail(
         learn := trapped(cores, "dataset", partial(die, signal.SIGKILL)), cores, "loader process was killed by SIGKILL"
@@ -154,6 +156,7 @@ def interrupt(pid):
 
 
 @BOTH
+@full
 def test_an_interrupt_in_training(cores, recovers):
     fail(learn := trapped(cores, "callback", partial(interrupt, os.getpid())), cores, None, KeyboardInterrupt)
     recovers(learn)
@@ -167,6 +170,7 @@ def interrupt_when(condition):
     threading.Thread(target=watch, daemon=True).start()
 
 
+@full
 def test_an_interrupt_in_start_up(cores, recovers):
     xla_release()
     interrupt_when(descendants)
@@ -186,14 +190,12 @@ class Unrolled(Module):
         return x
 
 
-def test_an_interrupt_in_a_compile(cores, recovers, monkeypatch):
-    from fastai_xla import progress
-
-    shown = []
-    monkeypatch.setattr(progress, "show_compile", lambda bar, seconds: shown.append(Path("armed").exists()))
+def test_a_compile_shows_on_the_bar_and_can_be_interrupted(cores, recovers, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())
+    terminal.isatty = lambda: True
     learn = learner(cores, dls=DATA)
-    learn.model.append(Unrolled(300))
-    interrupt_when(lambda: any(shown))
+    learn.model.append(Unrolled(1500))
+    interrupt_when(lambda: re.search(r"Epoch 2/3[^\r]*compiling 00:01", terminal.getvalue()))
     fail(learn, cores, None, KeyboardInterrupt)
     recovers(learn)
 
@@ -248,12 +250,13 @@ def test_a_slow_loader_or_save_is_not_a_fault(cores, monkeypatch):
 
 
 @on(2)
+@full
 def test_cores_out_of_step_are_an_error(cores):
     with pytest.raises(XLAWorkerError, match="out of step"):
         learner(cores).xla_run(lambda learn: learn.fit(1) if rank() else None, num_cores=cores)
 
 
-@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("processes", [True, *in_full(False)])
 def test_the_workers_exit_when_the_notebook_is_killed(processes, tmp_path):
     command = script(f"""
         import process_layout

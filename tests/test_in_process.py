@@ -17,7 +17,8 @@ def make():
         path.parent.mkdir(exist_ok=True)
         Image.fromarray(image).save(path)
     blocks = ImageBlock(PILImageBW), CategoryBlock
-    dls = DataBlock(blocks, get_y=parent_label, splitter=IndexSplitter(range(70))).dataloaders(items, bs=BS, num_workers=0)
+    block = DataBlock(blocks, get_y=parent_label, splitter=IndexSplitter(range(70)))
+    dls = block.dataloaders(items, bs=BS, num_workers=0)
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 10))
     return Learner(dls, model, metrics=[accuracy, F1Score(average="macro")])
 
@@ -27,10 +28,10 @@ suggested = plain.lr_find(num_it=30, show_plot=False)
 plain.fit_one_cycle(2, 1e-2)
 plain.fit(1)
 
-make().xla_run(lambda learn: None)
+worker = make().xla_run(lambda learn: os.getpid())
 learn = make()
 weight = learn.model[1].weight
-assert learn.to_xla(cores).to_xla() is learn and weight.device.type == "xla" and not descendants()
+assert learn.to_xla(cores).to_xla() is learn and weight.device.type == "xla" and not is_running(worker)
 assert learn.lr_find(num_it=30, show_plot=False) == pytest.approx(suggested)
 learn.fit_one_cycle(2, 1e-2, cbs=(seen := Counts()))
 report, second = learn.xla_report(), seen.passes[1]
@@ -62,7 +63,7 @@ learn.fit(1)
 """
 
 
-@pytest.mark.parametrize("devices", [1, 8])
+@pytest.mark.parametrize("devices", [8, *in_full(1)])
 def test_the_plain_methods_on_xla(devices):
-    out = run_script(CHECKS, CORES=str(devices), STARTED_BY=f"in process {os.getpid()}", MPLBACKEND="Agg")
+    out = run_script(CHECKS, CORES=str(devices), MPLBACKEND="Agg")
     assert f"Running on {devices} XLA:CPU" in out

@@ -29,7 +29,7 @@ def run(*command, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
 def test_install_beside_this_torch(source, tmp_path):
     shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "_docs", "_proc", "*.egg-info", "build", "nbs"))
     run(sys.executable, "-m", "venv", "env")
@@ -45,7 +45,9 @@ def test_install_beside_this_torch(source, tmp_path):
     before = set(packages.iterdir())
     run(python, "-m", "pip", "install", "--dry-run", "--report", "plan.json", what)
     run(python, "-m", "pip", "install", "--ignore-installed", "--no-deps", what)  # the checkout's install is visible
-    assert all(item["metadata"]["name"] == "fastai_xla" for item in json.loads(Path("plan.json").read_text())["install"])
+    assert all(
+        item["metadata"]["name"] == "fastai_xla" for item in json.loads(Path("plan.json").read_text())["install"]
+    )
     assert {path.name.split("-")[0] for path in set(packages.iterdir()) - before} == {"fastai_xla"}
     shutil.rmtree("copy")
     assert str(packages.resolve()) in run(python, "-c", TRAIN)

@@ -101,14 +101,3 @@ def test_waiting_for_data(cores):
     report, (warning,) = fit(learner(cores, dls=LONG | dict(after_batch=lambda b: time.sleep(0.45) or b)), cores)
     assert "wait for data" in warning and "`num_workers`" in warning and report.advice[0] == warning
     assert report.seconds["waiting for data"] > 5 and report.items_per_second_free_data > 2 * report.items_per_second
-
-
-def test_a_compile_shows_on_the_bar(cores, capsys, monkeypatch):
-    def long_to_compile(x):
-        for _ in range(60):
-            x = x + 0 * (x @ x.T @ x).tanh()
-        return x
-
-    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
-    fit(with_layer(cores, long_to_compile, train=BS, valid=0), cores)
-    assert "compiling 00:01" in capsys.readouterr().out

@@ -34,7 +34,9 @@ def plans(make, items, bs, cores, shuffle, training):
     for rank in range(cores):
         seeds.seed_all(rank)
         dl = make(items, bs, shuffle, False)
-        loaders = Loaders(SimpleNamespace(rank=rank, cores=cores, broadcast=broadcast), lambda *args: None, True)
+        loaders = Loaders(
+            SimpleNamespace(rank=rank, cores=cores, local_cores=cores, broadcast=broadcast), lambda *args: None, True
+        )
         if training:
             with loaders.widened(dl) as wide:
                 yield loaders.plan(dl, True, wide, everything=False)

@@ -164,6 +164,7 @@ def test_run_returns_core_0s_result_and_shows_what_cores_print(cores, capsys):
     assert "to stderr" in err
 
 
+@full
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
 def test_start_methods(start_method, cores):
     xla_release()
