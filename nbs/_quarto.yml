@@ -12,6 +12,7 @@ format:
     code-overflow: wrap
     grid:
       body-width: 1000px
+      margin-width: 180px
     format-links: false
 
 filters: [readme_links.lua]
@@ -22,6 +23,6 @@ website:
     background: primary
     search: true
   sidebar:
-    style: floating
+    style: docked
 
 metadata-files: [nbdev.yml, sidebar.yml]
