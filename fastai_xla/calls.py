@@ -79,7 +79,8 @@ def run(
         with _workers(hw, cores, environ, start_method) as pool:
             if cores is None:  # only the running slice knows
                 pool.wait_for_start(display)
-            print(banner(hw, cores or pool.world, bs and bs * (cores or pool.world)), flush=True)
+            line = banner(hw, cores or pool.world, bs and bs * (cores or pool.world))
+            print(line if pool.cores else f"{line}. Starting the workers...", flush=True)
             pool.wait_for_start(display)
             if cores not in (None, pool.world):
                 raise ValueError(

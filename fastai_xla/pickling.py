@@ -22,7 +22,7 @@ from fastai_xla.objects import children
 
 # %% ../nbs/09_pickling.ipynb #098db99d
 def _storage(buffer: Any, own: bool) -> torch.UntypedStorage:
-    if not len(buffer):
+    if not memoryview(buffer).nbytes:
         return torch.empty(0).untyped_storage()
     data = torch.frombuffer(buffer, dtype=torch.uint8)
     return (data.clone() if own else data).untyped_storage()

@@ -16,6 +16,7 @@ from fastai_xla.all import xla_release
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # the same for scripts and workers
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 os.environ["STARTED_BY"] = str(os.getpid())
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import `helpers`

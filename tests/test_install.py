@@ -17,7 +17,7 @@ import fastai_xla.all
 
 learn = synth_learner()
 learn.xla_fit(2, 0.1, num_cores=2)
-assert learn.recorder.values[1][1] < learn.recorder.values[0][1]
+assert learn.recorder.values[1][0] < learn.recorder.values[0][0]
 print(fastai_xla.__file__)
 """
 
