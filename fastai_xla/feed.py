@@ -58,7 +58,7 @@ def _work(source: Source, index: int, channel: Channel) -> None:
     if hasattr(sys.stdout, "in_child"):
         sys.stdout = sys.stderr = sys.stdout.in_child()
     warned: list[Any] = []  # for the parent to show, or every process would
-    warnings.showwarning = lambda message, *where: warned.append((str(message), *where[:3]))  # type: ignore[assignment]
+    warnings.showwarning = lambda message, *where: warned.append((str(message), *where[:3]))
     try:
         source.start_worker(index)
         while True:

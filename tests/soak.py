@@ -1,4 +1,4 @@
-"""Many calls in a row, some from a cold start and some with a fault: `make soak`. Fails on a hang, a crash or a leak."""
+"""`make soak`: many calls in a row, some cold and some with a fault. Fails on a hang, a crash or a leak."""
 
 import argparse
 import faulthandler
@@ -52,7 +52,7 @@ def soak(cores, calls, draw):
     assert len(set(processes)) == 1 and max(held) - min(held) <= 2 * cores, workers
     return (
         f"{cores} replicas: {dict(Counter(kinds))} in {time.monotonic() - began:.0f} s, the slowest {slowest:.0f} s. "
-        f"Between calls, {processes[0]} worker processes with {min(held)} to {max(held)} descriptors; none left at the end."
+        f"Between calls, {processes[0]} processes with {min(held)} to {max(held)} descriptors; none at the end."
     )
 
 

@@ -68,8 +68,8 @@ def test_lr_find(cores):
     assert learn.recorder.lrs == plain.recorder.lrs and len(learn.recorder.lrs) < 60  # it stopped at the divergence
     assert_close(learn.model.state_dict(), before, rtol=0, atol=0)
     assert not [path for path in Path().rglob("*")]
-    for each, fit in ((plain, plain.fit), (learn, partial(learn.xla_fit, num_cores=cores))):
-        fit(1)
+    plain.fit(1)
+    learn.xla_fit(1, num_cores=cores)
     assert_same_training(learn, plain)
 
 
