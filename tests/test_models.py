@@ -15,10 +15,11 @@ def test_tabular(cores, exports):
         frame = pd.DataFrame({"kind": rng.choice(list("abc"), 300), "size": rng.normal(size=300)})
         frame["label"] = np.where((frame["size"] > 0) ^ (frame.kind == "a"), "yes", "no")
         frame.loc[::7, "size"] = np.nan
+        frame["noise"] = rng.normal(size=300)  # or filled rows would be equal, and rounding would break the AUC's ties
         set_seed(0)
         procs = [Categorify, FillMissing, Normalize]
         dls = TabularDataLoaders.from_df(
-            frame, ".", procs, ["kind"], ["size"], "label", valid_idx=list(range(99)), bs=BS // cores
+            frame, ".", procs, ["kind"], ["size", "noise"], "label", valid_idx=list(range(99)), bs=BS // cores
         )
         return tabular_learner(dls, layers=[8], metrics=[accuracy, RocAucBinary()], opt_func=SGD)
 
