@@ -310,6 +310,7 @@ def test_bad_arguments_are_refused_before_any_process_starts(monkeypatch):
         learn.xla_check()
 
 
+@pytest.mark.full
 def test_the_check_does_not_import_torch_xla_here():
     program = "import sys, fastai_xla.check; sys.exit('torch_xla' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0

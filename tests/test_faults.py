@@ -95,7 +95,7 @@ def fail(learn, cores, match, error=XLAWorkerError, cbs=()):
 
 
 @BOTH
-@pytest.mark.parametrize("place", ["model", "dataset", *in_full("loss", "callback", "metric")])
+@pytest.mark.parametrize("place", ["model", *in_full("loss", "callback", "metric", "dataset")])
 def test_an_exception_on_one_core(cores, place, recovers):
     learn = trapped(cores, place)
     error = fail(learn, cores, r"^Core 1 failed with .*ValueError: (.*\s+)?planted fault")
@@ -118,6 +118,7 @@ def test_an_exception_that_cannot_be_pickled(cores, recovers):
 
 
 @BOTH
+@full
 def test_an_exception_while_unpacking(cores, recovers):
     class Fragile(Callback):
         def __setstate__(self, state):
@@ -227,6 +228,7 @@ def test_a_stuck_core_is_named_with_its_stack(cores, recovers, monkeypatch):
     recovers(learn, within=4 + 10)
 
 
+@full
 def test_a_slow_loader_or_save_is_not_a_fault(cores, monkeypatch):
     "XLA:CPU aborts when a replica is 15 seconds late to a collective."
 

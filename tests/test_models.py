@@ -70,11 +70,12 @@ def test_an_lstm_cell_on_float64_data(cores, weights, capsys):
     "loss_func, targets, message",
     [
         (nn.BCEWithLogitsLoss(), lambda y: y[:, None] % 2, r"float32\[32, 1\] and targets of int64\[32, 1\]"),
-        (nn.MSELoss(), lambda y: y.float(), r"float32\[32, 1\] and targets of float32\[32\]"),
-        (
+        pytest.param(nn.MSELoss(), lambda y: y.float(), r"float32\[32, 1\] and targets of float32\[32\]", marks=full),
+        pytest.param(
             MSELossFlat(),
             lambda y: y.float()[:, None].expand(-1, 3),
             r"float32\[32, 1\] for targets of float32\[32, 3\]",
+            marks=full,
         ),
     ],
 )
@@ -156,7 +157,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", ["lamb", "larc", "adamw", *in_full("sgd", "rmsprop", "radam", "qhadam", "ranger")])
 def test_optimizers(cores, name):
     def make(cores):
         return learner(

@@ -50,7 +50,9 @@ def check_usual(cores, change, **options):
     assert report.replayed > 0.6 * report.steps and not report.traced_because, report
 
 
-@pytest.mark.parametrize("name", USUAL)
+@pytest.mark.parametrize(
+    "name", ["frozen", "bf16", "clip and accumulate", "mixup", *in_full("plain", "cutmix", "trackers")]
+)
 def test_the_usual_learner_is_replayed(cores, name):
     check_usual(cores, USUAL[name])
 
@@ -98,7 +100,9 @@ PYTHON_MATTERS = {
 
 
 @pytest.mark.filterwarnings("ignore:Every step waits")
-@pytest.mark.parametrize("name", PYTHON_MATTERS)
+@pytest.mark.parametrize(
+    "name", ["hook", "random", "attribute", "read", *in_full("numpy", "torch", "closure", "clock")]
+)
 def test_a_model_whose_python_matters_is_traced(cores, name):
     layer, reason = PYTHON_MATTERS[name]
     report = replayed_and_traced(cores, lambda: learner(cores, lambda: mlp(layer()), LONG)).xla_report()

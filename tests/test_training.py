@@ -2,7 +2,7 @@
 
 from helpers import *
 
-EVERY_LAYOUT = on(1, 2, 8, "2 processes", "8 processes")
+EVERY_LAYOUT = on(1, 2, 8, "2 processes", full=["8 processes"])
 
 
 @EVERY_LAYOUT

@@ -72,6 +72,7 @@ def test_augmentation_and_tta(cores, folder):
     assert_close(learn.xla_tta(n=2, **flip, num_cores=cores), learn.tta(n=2, **flip))
 
 
+@full
 def test_a_timm_model(cores, folder):
     def make(cores):
         dls = images(folder, 128 // cores, size=32)  # two steps: untrained, this net turns 1e-6 into 0.1 within eight

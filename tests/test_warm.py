@@ -87,6 +87,7 @@ def test_release_stops_the_workers(cores):
     assert not is_running(worker) and not descendants()
 
 
+@full
 def test_workers_that_died_while_idle_are_replaced(cores):
     learn = learner(cores)
     worker = psutil.Process(learn.xla_run(pid, num_cores=cores))
