@@ -58,23 +58,25 @@ PHASES = ("tracing", "dispatching", "data", "device", "cores", "saving")
 class Board:
     "The phase of each replica on this host."
 
-    ROW, ROWS = struct.Struct("dq"), 4096
+    ROWS = 4096
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = os.memfd_create("fastai_xla board") if fd is None else fd
-        os.ftruncate(self.fd, self.ROW.size * self.ROWS)
-        self._rows = mmap.mmap(self.fd, 0)
+        os.ftruncate(self.fd, 8 * self.ROWS)
+        self._memory = mmap.mmap(self.fd, 0)
+        self._rows = memoryview(self._memory).cast("q")  # one word each, so that no reader sees half a post
 
     def post(self, rank: int, phase: str) -> None:
-        self.ROW.pack_into(self._rows, rank * self.ROW.size, time.monotonic(), PHASES.index(phase))
+        self._rows[rank] = int(time.monotonic() * 1e6) * len(PHASES) + PHASES.index(phase)
 
     def read(self, rank: int) -> tuple[str, float]:
         "The phase of `rank`, and the seconds since its last sign of progress."
-        since, phase = self.ROW.unpack_from(self._rows, rank * self.ROW.size)
-        return PHASES[phase], time.monotonic() - since
+        since, phase = divmod(self._rows[rank], len(PHASES))
+        return PHASES[phase], time.monotonic() - since / 1e6
 
     def close(self) -> None:
-        self._rows.close()
+        self._rows.release()
+        self._memory.close()
         os.close(self.fd)
 
 # %% ../nbs/04_channel.ipynb #53304f8b

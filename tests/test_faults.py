@@ -295,3 +295,16 @@ def test_resuming_in_a_new_process_on_other_cores(cores):
     learn.xla_fit_one_cycle(4, start_epoch=2, num_cores=cores)
     assert learn.recorder.lrs == pytest.approx(unbroken.recorder.lrs[12:], rel=1e-6)
     assert_same_weights(learn, unbroken)
+
+
+def test_a_post_is_never_read_half_written():
+    "That would look like a core that has been stuck since the machine started."
+    board = Board()
+    board.post(0, "device")
+    writer = f"from fastai_xla.channel import Board; b = Board({board.fd})\nfor _ in range(10**6): b.post(0, 'device')"
+    phases = set()
+    with subprocess.Popen([sys.executable, "-c", writer], pass_fds=[board.fd]) as process:
+        while process.poll() is None:
+            phases.update(board.read(0)[0] for _ in range(1000))
+    board.close()
+    assert phases == {"device"} and process.returncode == 0
