@@ -9,6 +9,8 @@ import time
 import psutil
 from helpers import *
 
+from fastai_xla.channel import Board
+
 BOTH = on(2, full=["2 processes"])
 DATA = dict(shuffle=False, train=6 * BS, valid=200)
 

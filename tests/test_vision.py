@@ -37,10 +37,13 @@ def assert_reports_its_own_metrics(learn):
     assert not (report.fallbacks or report.reads or report.traced_because), report
 
 
-def test_resnet18_on_folders_of_images(cores, folder, exports):
-    learn = vision_learner(images(folder, bs=64), resnet18, metrics=accuracy, pretrained=False)
+@pytest.mark.parametrize("arch", [thin, pytest.param(resnet18, marks=[full, pytest.mark.timeout(900)])])
+def test_frozen_then_unfrozen_on_folders_of_images(cores, folder, exports, arch, monkeypatch):
+    if arch is resnet18:  # its arithmetic needs the optimizing compiler
+        monkeypatch.delenv("XLA_FLAGS")
+    learn = vision_learner(images(folder, bs=64), arch, metrics=accuracy, pretrained=False)
     learn.freeze()  # as `pretrained=True` does
-    stem = learn.model[0][0].weight
+    stem = next(learn.model.parameters())
     before = stem.clone()
     learn.xla_fit(5, lr=3e-2, num_cores=cores)
     assert torch.equal(stem, before) and learn.recorder.values[-1][0] < learn.recorder.values[0][0]
