@@ -28,7 +28,11 @@ def images(folder, bs, size=28, target=CategoryBlock, get_y=parent_label, **kwar
 
 def thin(pretrained=False, **kwargs):
     "A body in the form that `vision_learner` cuts."
-    return nn.Sequential(ConvLayer(3, 8, stride=2), ConvLayer(8, 8, stride=2), nn.AdaptiveAvgPool2d(1))
+    return nn.Sequential(*(ConvLayer(n, 8, stride=2, act_cls=nn.Tanh) for n in (3, 8)), nn.AdaptiveAvgPool2d(1))
+
+
+# Near the kink of a ReLU or a maximum, a rounding error moves plain fastai's own losses by 1e-3.
+SMOOTH = dict(pretrained=False, ps=0, lin_ftrs=[], concat_pool=False, opt_func=SGD)
 
 
 def assert_reports_its_own_metrics(learn):
@@ -57,7 +61,7 @@ def test_frozen_then_unfrozen_on_folders_of_images(cores, folder, exports, arch,
 def test_the_defaults_match_plain_fastai(cores, folder):
     def make(cores):
         dls = images(folder, BS // cores, batch_tfms=Normalize.from_stats(*imagenet_stats))
-        return vision_learner(dls, thin, pretrained=False, ps=0, metrics=error_rate, opt_func=SGD)
+        return vision_learner(dls, thin, metrics=error_rate, **SMOOTH)
 
     both(cores, "fine_tune", 1, 0.01, make=make, options=dict(sync_bn=True))
 
@@ -91,7 +95,7 @@ def tags(path):
 def test_multi_label(cores, folder):
     def make(cores):
         dls = images(folder, BS // cores, target=MultiCategoryBlock, get_y=tags)
-        return vision_learner(dls, thin, pretrained=False, ps=0, metrics=[accuracy_multi, F1ScoreMulti()], opt_func=SGD)
+        return vision_learner(dls, thin, metrics=[accuracy_multi, F1ScoreMulti()], **SMOOTH)
 
     learn = both(cores, "fit", 1, 0.01, make=make, options=dict(sync_bn=True))
     assert_close(learn.xla_get_preds(with_decoded=True, num_cores=cores), learn.get_preds(with_decoded=True))
