@@ -55,6 +55,7 @@ def test_frozen_then_unfrozen_on_folders_of_images(cores, folder, exports, arch,
     learn.xla_fit_one_cycle(2, lr_max=slice(1e-4), num_cores=cores)
     assert not torch.equal(stem, before) and len(learn.recorder.lrs) == 4
     assert_reports_its_own_metrics(learn)
+    del learn.arch  # loading `thin` would import this module, and with it the library
     exports(learn)
 
 
