@@ -83,8 +83,8 @@ def test_augmentation_and_tta(cores, folder):
 @full
 def test_a_timm_model(cores, folder):
     def make(cores):
-        dls = images(folder, 128 // cores, size=32)  # two steps: untrained, this net turns 1e-6 into 0.1 within eight
-        return vision_learner(dls, "test_resnet", pretrained=False, ps=0, metrics=accuracy, opt_func=SGD)
+        dls = images(folder, 128 // cores, size=32)
+        return vision_learner(dls, "test_resnet", metrics=accuracy, act_layer="tanh", **SMOOTH)
 
     assert_reports_its_own_metrics(both(cores, "fit", 1, 1e-3, make=make, options=dict(sync_bn=True)))
 
