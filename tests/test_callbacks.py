@@ -4,7 +4,7 @@ from fastai.callback.tensorboard import TensorBoardCallback
 from helpers import *
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-LAYOUTS = on(2, 8, "2 processes")
+LAYOUTS = on(2, "2 processes", full=[8])
 
 
 def with_cbs(make_cbs, **kwargs):

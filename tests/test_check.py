@@ -239,6 +239,7 @@ def test_another_batch_size_reaches_both_steps(tracer):
 # The call itself
 
 
+@pytest.mark.full
 def test_the_call_finds_a_batch_size_and_changes_nothing(tmp_path, monkeypatch):
     class SavesAtOnce(Callback):
         def before_fit(self):

@@ -4,7 +4,7 @@ import inspect
 
 from helpers import *
 
-LAYOUTS = on(2, 8, "2 processes")
+LAYOUTS = on(2, "2 processes", full=[8])
 
 
 def two_groups(cores):

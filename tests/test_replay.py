@@ -57,7 +57,7 @@ def test_the_usual_learner_is_replayed(cores, name):
     check_usual(cores, USUAL[name])
 
 
-@on(1, 8)
+@on(1, full=[8])
 def test_on_one_core_with_weights_updated_in_place_and_on_eight(cores):
     check_usual(cores, USUAL["clip and accumulate"], sync_bn=True)
 

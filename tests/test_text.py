@@ -80,6 +80,7 @@ def pad_to_longest(items):
     return {"input_ids": ids, "attention_mask": (ids > 0).long()}, torch.stack([y for _, y in items])
 
 
+@full
 def test_bert_with_dict_inputs(cores):
     def make(cores):
         set_seed(0)

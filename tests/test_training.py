@@ -58,7 +58,7 @@ def test_training_on_the_cpu_before_and_between_calls(cores):
     assert_same_training(learn, plain)
 
 
-@on(2, 8)
+@on(2, full=[8])
 def test_the_schedule_runs_at_its_own_speed(cores):
     "A doubled `TrainEvalCallback` reaches the schedule's end half way, and fastai then clamps it silently."
 
@@ -73,7 +73,7 @@ def test_the_schedule_runs_at_its_own_speed(cores):
         assert np.argmax(learn.recorder.lrs) == 3 and len(set(learn.recorder.lrs)) == 12
 
 
-@on(2, 8)
+@on(2, full=[8])
 def test_each_core_takes_len_steps(cores):
     class Steps(Callback):
         def before_train(self):
@@ -103,7 +103,7 @@ def test_a_loader_that_outruns_its_len_is_an_error(cores):
         learner(cores, dls=dict(dl_type=Overlong)).xla_fit(1, num_cores=cores)
 
 
-@on(1, 2, 8)
+@on(1, 2, full=[8])
 @pytest.mark.parametrize("replay", [True, False])
 def test_one_graph_a_step_and_few_reads_and_no_late_compile(cores, replay):
     "The graph has the all-reduce in it, or there would be two a step."
@@ -140,7 +140,7 @@ def test_a_layer_that_only_one_core_uses(cores):
     assert learn.model.extra.abs().min() > 0
 
 
-@on(1, 8)
+@on(1, full=[8])
 def test_the_banner_and_the_table_appear_once(cores, capsys):
     learner(cores).xla_fit(2, num_cores=cores)
     out = capsys.readouterr().out
