@@ -103,11 +103,12 @@ class Loaders:
         "Draw an order for `dl`, and take this core's share of it, or with `everything` all of it."
         replica, source = self.replica, data.source_of(dl)
         order, seed = source.draw()
-        drawn = None if replica.rank else (order, seed, data.shuffle_state(dl), self._kind(source, order))
-        order, seed, shuffle, (ragged, padder) = replica.broadcast("the start of a pass", drawn)  # type: ignore[misc]
+        new = id(getattr(dl, "dataset", None)) not in self._kinds  # only core 0 keeps those, so it tells the others
+        drawn = None if replica.rank else (order, seed, data.shuffle_state(dl), new, self._kind(source, order))
+        order, seed, shuffle, new, (ragged, padder) = replica.broadcast("the start of a pass", drawn)  # type: ignore[misc]
         if replica.rank:
             data.set_shuffle_state(dl, shuffle)
-        if replica.cores > replica.local_cores and source.indexed and order:
+        if replica.cores > replica.local_cores and source.indexed and order and new:
             with seeds.aside(0):
                 hosts.check_targets(source.load(order[0][:16] if isinstance(order[0], list) else order[0]), replica)
         rank, cores = (0, 1) if everything else (replica.rank, replica.cores)

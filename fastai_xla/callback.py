@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from fastai.callback import core
 from fastai.callback.core import Callback
 from fastai.learner import Recorder
+from fastcore.foundation import L
 
 from fastai_xla import adapters
 
@@ -49,6 +50,14 @@ LOGGERS = ("TensorBoard", "Wandb", "Comet", "AzureML", "Neptune", "MLflow", "DVC
 
 def strength(cancel: BaseException) -> int:
     return next(i for i, kind in enumerate(CANCELS) if isinstance(cancel, kind))
+
+
+def as_callbacks(cbs: Callback | list[Callback] | None, argument: str) -> list[Callback]:
+    "The callbacks that the user gave as `argument`. As in fastai, a class stands for an instance."
+    callbacks = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
+    if odd := [cb for cb in callbacks if not isinstance(cb, Callback)]:
+        raise TypeError(f"`{argument}` holds a {type(odd[0]).__name__}. Pass fastai `Callback`s.")
+    return callbacks
 
 
 def is_logger(cb: Callback) -> bool:

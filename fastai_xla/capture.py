@@ -73,10 +73,6 @@ def _device_tensors() -> list[Tensor]:
     return list({id(t): t for t in (*found, *grads)}.values())
 
 
-def _where(tensors: list[Tensor], pending: bool) -> list[Tensor]:
-    return [t for t, flag in zip(tensors, xlac.pending(tensors), strict=True) if flag == pending]
-
-
 def _distinct(tensors: list[Tensor]) -> list[Tensor]:
     return list({xlac.value_id(t): t for t in tensors}.values())
 
@@ -120,7 +116,7 @@ class Reads(TorchFunctionMode):
         return result
 
     def _spare(self, call: tuple[str, str], arguments: Any) -> Any:
-        wanted = _where([t for t in trees.tensors(arguments) if _is_xla(t)], pending=True)
+        wanted = xlac.only([t for t in trees.tensors(arguments) if _is_xla(t)], computed=False)
         if not wanted:
             return arguments
         if call not in self.sizes:
@@ -212,7 +208,7 @@ class Capturing(Replica):
     def program(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> Program:
         "The graph behind `outputs`, which may overwrite `donated`."
         with _unwatched():
-            idle = _where(self._held(), pending=False)
+            idle = xlac.only(self._held(), computed=True)
             sizes = dict(zip(xlac.buffers(idle), (t.nbytes for t in idle), strict=True))
             inputs = {i: t for i, t in enumerate(xlac.graph_inputs(outputs)) if t is not None}
             buffers, spent = xlac.buffers(list(inputs.values())), set(xlac.buffers(donated))
@@ -234,7 +230,7 @@ class Capturing(Replica):
         self.syncs += 1
         with _unwatched():
             held = self._held()
-            outputs = _where(held, pending=True)
+            outputs = xlac.only(held, computed=False)
             if outputs:
                 self.keep(_distinct(outputs), [self._before[t] for t in outputs if t in self._before])
             grads = [(t, t.grad) for t in held if t.is_leaf and t.grad is not None]

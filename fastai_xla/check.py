@@ -6,8 +6,6 @@
 __all__ = ['XLACheck']
 
 # %% ../nbs/53_check.ipynb #99978a42
-import html
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -15,12 +13,12 @@ from fractions import Fraction
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import patch
-from fastcore.foundation import L
 
 from fastai_xla import data, env
+from fastai_xla.callback import as_callbacks
 from fastai_xla.install import check_install
 from fastai_xla.loop import OnXLA
-from fastai_xla.report import with_source
+from fastai_xla.report import Table, with_source
 from fastai_xla.tpu_compiler import GiB, MiB, Target, compile_for, libtpu_path, target
 from fastai_xla.tracer import Tracer
 
@@ -33,7 +31,7 @@ def _size(count: int) -> str:
 
 # %% ../nbs/53_check.ipynb #cbce8f54
 @dataclass(frozen=True, repr=False)
-class XLACheck:
+class XLACheck(Table):
     "What `xla_check` returns. It shows as a table in a notebook, and as text elsewhere."
 
     tpu: str  # The TPU that the steps were compiled for
@@ -64,19 +62,6 @@ class XLACheck:
             ("Blocking reads", self.reads or ["none"]),
         ]
         return [(name, lines) for name, lines in rows if lines]
-
-    def __repr__(self) -> str:
-        return "\n".join(
-            f"{name if not i else '':16}{line}" for name, lines in self._rows() for i, line in enumerate(lines)
-        )
-
-    def _repr_html_(self) -> str:
-        def cell(lines: list[str]) -> str:
-            return "<br>".join(re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(line)) for line in lines)
-
-        left = 'style="text-align:left;vertical-align:top"'
-        rows = (f"<tr><th {left}>{name}</th><td {left}>{cell(lines)}</td></tr>" for name, lines in self._rows())
-        return f'<table style="table-layout:auto">{"".join(rows)}</table>'
 
 # %% ../nbs/53_check.ipynb #db9e09c0
 def measure(tracer: Tracer, tpu: Target, bs: int | None, scale: Fraction = Fraction(1)) -> XLACheck:
@@ -142,9 +127,7 @@ def xla_check(
     chip, bs = target(tpu), data.batch_size(self.dls.train)
     if isinstance(self, OnXLA):
         raise RuntimeError("This learner is on XLA, after `to_xla` or inside `xla_run`. Call `from_xla()` first.")
-    callbacks = [cb() if isinstance(cb, type) else cb for cb in L(cbs)]
-    if odd := [cb for cb in callbacks if not isinstance(cb, Callback)]:
-        raise TypeError(f"`cbs` holds a {type(odd[0]).__name__}. Pass fastai `Callback`s.")
+    callbacks = as_callbacks(cbs, "cbs")
     if find_bs and not bs:
         raise ValueError("`find_bs` needs a training loader with a batch size, and this one has none. Leave it out.")
     check_install(env.CPU)

@@ -11,6 +11,7 @@ import os
 import re
 import signal
 
+from fastai_xla.children import ending
 from fastai_xla.install import explain_start_failure
 
 # %% ../nbs/44_faults.ipynb #6a7652ea
@@ -27,22 +28,15 @@ class XLAWorkerError(RuntimeError):
         self.core, self.traceback = core, traceback
 
 # %% ../nbs/44_faults.ipynb #b2431155
-def raised(core: int, summary: str, traceback: str) -> XLAWorkerError:
-    hint = "\nThe chip is out of memory: lower `bs`, or call `to_bf16()`." if "RESOURCE_EXHAUSTED" in summary else ""
-    headline = summary.partition("\n\n")[0]
+def raised(core: int, headline: str, traceback: str) -> XLAWorkerError:
+    hint = "\nThe chip is out of memory: lower `bs`, or call `to_bf16()`." * ("RESOURCE_EXHAUSTED" in traceback)
     return XLAWorkerError(f"Core {core} failed with {headline}{hint}", core, traceback)
 
 
 def died(cores: list[int], code: int | None, stderr: str) -> XLAWorkerError:
     "The error for the process of `cores`, or of no core yet, that ended with `code`."
     who = f"The worker of core{'s' * (len(cores) > 1)} {', '.join(map(str, cores))}" if cores else "A starting worker"
-    how = (
-        f"was killed by {signal.Signals(-code).name}"
-        if code and code < 0
-        else f"exited with status {code}"
-        if code
-        else "stopped"
-    )
+    how = ending(code) if code else "stopped"
     hint = explain_start_failure(stderr) or ""
     if code == -signal.SIGKILL:
         hint = (

@@ -26,6 +26,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from fastai_xla.channel import Channel
+from fastai_xla.children import ending
 from fastai_xla.data import Job, Source
 from fastai_xla.objects import Survey
 from fastai_xla.pickling import Packer, unpacker
@@ -142,8 +143,7 @@ class Feed:
             hint = " That is usually the host running out of memory: lower `num_workers` or `bs`." * (
                 code == -signal.SIGKILL
             )
-            how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise RuntimeError(f"A loader process {how}.{hint}") from None
+            raise RuntimeError(f"A loader process {ending(code)}.{hint}") from None
         if isinstance(message, str):
             raise RuntimeError(
                 f"Loading a batch failed: {message.strip().splitlines()[-1]}\n\nIn the loader process:\n{message}"

@@ -14,7 +14,6 @@ import signal
 import socket
 import struct
 import subprocess
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -22,30 +21,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import psutil
-
 from fastai_xla import faults
 from fastai_xla.channel import Arena, Board, Channel
+from fastai_xla.children import interpreter
 from fastai_xla.progress import Display
 from fastai_xla.stats import Stats
 from fastai_xla.surroundings import import_folder
 
 # %% ../nbs/45_launch.ipynb #7a39d420
 LAUNCHER = "from fastai_xla.worker import main"
-
-
-def _is_tracker(process: psutil.Process) -> bool:
-    with suppress(psutil.Error):
-        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
-    return False
-
-
-def _wait_for_end(processes: list[psutil.Process], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    for p in processes:
-        with suppress(psutil.Error):
-            while (p.status() != psutil.STATUS_ZOMBIE or p.num_threads() > 1) and time.monotonic() < deadline:
-                time.sleep(0.01)
 
 
 @dataclass
@@ -92,19 +76,9 @@ class Pool:
             listener.bind("\0" + address)
             listener.listen(128)
             arguments = address, self.owner, folder, one_core, start_method
-            path = list(map(str, sys.path))
-            program = f"import gc, sys; gc.disable(); sys.path[:] = {path!r}; {LAUNCHER}; main{arguments!r}"
             self.launcher = stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-u", "-c", program],
-                    env=self.environ,
-                    start_new_session=True,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                )
+                interpreter(LAUNCHER, arguments, env=self.environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             )
-            stack.callback(self._kill)
             self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
             self._follow(self.launcher.stdout, lambda text: self._display.output(-1, "stdout", text))
             self._follow(self.launcher.stderr, self._keep_stderr)
@@ -115,21 +89,6 @@ class Pool:
         self._resources.close()
         for path in self._scratch:
             Path(path).unlink(missing_ok=True)
-
-    def _kill(self) -> None:
-        family = []
-        with suppress(psutil.Error):
-            family = psutil.Process(self.launcher.pid).children(recursive=True)
-        trackers = list(filter(_is_tracker, family))
-        if trackers:  # it unlinks the semaphores of `spawn` and `forkserver` once the others have gone
-            self.launcher.kill()
-            for process in set(family) - set(trackers):
-                with suppress(psutil.Error):
-                    process.kill()
-            _wait_for_end(trackers, 2)
-        with suppress(ProcessLookupError):
-            os.killpg(self.launcher.pid, signal.SIGKILL)
-        _wait_for_end(family, 30)  # a chip is free only once its process is gone
 
     def is_idle(self) -> bool:
         "Whether the workers are all there, waiting for a call."

@@ -17,9 +17,9 @@ import fastai.callback.schedule  # noqa: F401  (it gives `Learner` its fit metho
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.basics import noop, patch
-from fastcore.foundation import L
 
 from fastai_xla import calls, data, env, report
+from fastai_xla.callback import as_callbacks
 from fastai_xla.loop import OnXLA
 from fastai_xla.state import Call
 from fastai_xla.surroundings import find_patches
@@ -46,9 +46,7 @@ def xla_run(
         )
     if not callable(fn):
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass a function that takes the learner.")
-    masters = [cb() if isinstance(cb, type) else cb for cb in L(master_cbs)]
-    if odd := [cb for cb in masters if not isinstance(cb, Callback)]:
-        raise TypeError(f"`master_cbs` holds a {type(odd[0]).__name__}. Pass fastai `Callback`s.")
+    masters = as_callbacks(master_cbs, "master_cbs")
     hw = env.hardware()
     cores = env.resolve_cores(num_cores, hw)
     call = Call(self, fn, args, kwargs, masters, find_patches())

@@ -98,8 +98,9 @@ class Placement:
         "Give each tensor memory of its own, for a replayed step to overwrite. On XLA, `copy_` shares its source's."
         replica, own = self.replica, {id(t): t for t in self._tensors()}
         replica.sync()
-        found = [t for t in live_tensors() if t.device == replica.device and t.numel()]
-        found = [t for t, pending in zip(found, replica.xlac.pending(found), strict=True) if not pending]
+        found = replica.xlac.only(
+            [t for t in live_tensors() if t.device == replica.device and t.numel()], computed=True
+        )
         buffers = replica.xlac.buffers(found)
         users = Counter(buffers)
         shared = [t for t, buffer in zip(found, buffers, strict=True) if id(t) in own and users[buffer] > 1]

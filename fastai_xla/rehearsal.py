@@ -7,10 +7,8 @@ __all__ = []
 
 # %% ../nbs/47_rehearsal.ipynb #d4ce1ede
 import faulthandler
-import gc
 import itertools
 import socket
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from fractions import Fraction
@@ -26,6 +24,7 @@ from fastai_xla.batches import Batch, Loaders, Plan, prepare
 from fastai_xla.callback import is_logger
 from fastai_xla.capture import Capturing
 from fastai_xla.channel import Channel, map_slots
+from fastai_xla.children import describe, imports_done
 from fastai_xla.feed import load_here
 from fastai_xla.passes import WINDOW, Pass
 from fastai_xla.runtime import PREFETCH
@@ -166,13 +165,13 @@ def rehearse(
 
 
 def main(connection: int, arena: int) -> None:
-    "Answer each request with a `Trace`, or with the summary and traceback of an error."
+    "Answer each request with a `Trace`, or with the headline and traceback of an error."
     faulthandler.enable()
     with suppress(OSError):  # if memory runs out, the kernel is to end this process and not the notebook's
         Path("/proc/self/oom_score_adj").write_text("1000")
     channel, process, last = Channel(socket.socket(fileno=connection)), Process(), None
     needy: dict[str, set[str]] = {}
-    gc.freeze()  # `Capturing` searches the rest for tensors
+    imports_done()
     while True:
         around: Surroundings
         try:
@@ -188,5 +187,4 @@ def main(connection: int, arena: int) -> None:
             seeds.set_state(around.random)
             channel.send(rehearse(map_slots(arena, slots), process, Capturing(cores, needy), scale, options))
         except Exception as error:
-            summary = "".join(traceback.format_exception_only(error)).strip()
-            channel.send((summary, "".join(traceback.format_exception(error))))
+            channel.send(describe(error))

@@ -18,6 +18,30 @@ from fastcore.basics import patch
 
 from fastai_xla.stats import ADVICE, Compile, Stats
 
+# %% ../nbs/50_report.ipynb #998fa3fa
+class Table:
+    "Named rows of lines, shown as a table in a notebook and as text elsewhere."
+
+    def _rows(self) -> list[tuple[str, list[str]]]:
+        raise NotImplementedError
+
+    def _cell(self, name: str, lines: list[str]) -> str:
+        "The HTML of the row `name`, whose `lines` are HTML already."
+        return "<br>".join(lines)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{name if not i else '':16}{line}" for name, lines in self._rows() for i, line in enumerate(lines)
+        )
+
+    def _repr_html_(self) -> str:
+        def row(name: str, lines: list[str]) -> str:
+            cell = self._cell(name, [re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(line)) for line in lines])
+            left = "text-align:left;vertical-align:top"
+            return f'<tr><th style="{left};white-space:nowrap">{name}</th><td style="{left}">{cell}</td></tr>'
+
+        return f'<table style="table-layout:auto">{"".join(row(*named) for named in self._rows())}</table>'
+
 # %% ../nbs/50_report.ipynb #54fb8f9b
 PARTS = {  # the label, the phase and the colour of each part of the time
     "start-up": (None, "#999999"),
@@ -31,7 +55,7 @@ PARTS = {  # the label, the phase and the colour of each part of the time
 
 # %% ../nbs/50_report.ipynb #3cb81a87
 @dataclass(frozen=True, repr=False)
-class XLAReport:
+class XLAReport(Table):
     "What `xla_report` returns. It shows as a table in a notebook, and as text elsewhere."
 
     device: str  # The hardware
@@ -65,33 +89,19 @@ class XLAReport:
             ("Change first", self.advice or ["Nothing stands out."]),
         ]
 
-    def __repr__(self) -> str:
-        return "\n".join(
-            f"{name if not i else '':16}{line}" for name, lines in self._rows() for i, line in enumerate(lines)
+    def _cell(self, name: str, lines: list[str]) -> str:
+        if name != "Time":
+            return super()._cell(name, lines)
+        colours = [PARTS[part][1] for part in self.seconds]
+        bars = (
+            f'<div style="flex:{s:.4f};background:{c}"></div>'
+            for s, c in zip(self.seconds.values(), colours, strict=True)
         )
-
-    def _repr_html_(self) -> str:
-        def cell(name: str, lines: list[str]) -> str:
-            lines = [re.sub("`([^`]+)`", r"<code>\1</code>", html.escape(line)) for line in lines]
-            if name != "Time":
-                return "<br>".join(lines)
-            colours = [PARTS[part][1] for part in self.seconds]
-            bars = (
-                f'<div style="flex:{s:.4f};background:{c}"></div>'
-                for s, c in zip(self.seconds.values(), colours, strict=True)
-            )
-            keys = (f'<span style="color:{c}">■</span> {line}' for c, line in zip(colours, lines, strict=True))
-            return (
-                f'<div style="display:flex;gap:1px;height:1.4em;min-width:20em;margin:.2em 0">{"".join(bars)}</div>'
-                + "<br>".join(keys)
-            )
-
-        left = "text-align:left;vertical-align:top"
-        rows = (
-            f'<tr><th style="{left};white-space:nowrap">{name}</th><td style="{left}">{cell(name, lines)}</td></tr>'
-            for name, lines in self._rows()
+        keys = (f'<span style="color:{c}">■</span> {line}' for c, line in zip(colours, lines, strict=True))
+        return (
+            f'<div style="display:flex;gap:1px;height:1.4em;min-width:20em;margin:.2em 0">{"".join(bars)}</div>'
+            + "<br>".join(keys)
         )
-        return f'<table style="table-layout:auto">{"".join(rows)}</table>'
 
 # %% ../nbs/50_report.ipynb #403a8dc8
 def with_source(text: str) -> str:

@@ -127,8 +127,8 @@ class Stepper:
                 self._recording[1].add_state(state)
             return state
 
-        for p in self.params():  # if the backward pass was cancelled, fastai steps with gradients of zero
-            if p.grad is None and id(p) in self.placement.zeroed:
+        for p in (p for group in self.learn.opt.param_lists for p in group):
+            if p.grad is None and id(p) in self.placement.zeroed:  # a cancelled backward pass: fastai steps with zeros
                 p.grad = torch.zeros_like(p)
         update = optim.Update(self.learn.opt, place)
         update.apply(*self.feed(update.numbers))

@@ -10,9 +10,8 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from fractions import Fraction
 from typing import Any, Self
 
@@ -21,6 +20,7 @@ from fastai.learner import Learner
 
 from fastai_xla import env
 from fastai_xla.channel import Arena, Channel
+from fastai_xla.children import ending, interpreter
 from fastai_xla.faults import XLAWorkerError
 from fastai_xla.state import Call, Parcel
 from fastai_xla.surroundings import Surroundings, find_patches, import_folder
@@ -49,21 +49,13 @@ class Tracer:
             self._output = stack.enter_context(tempfile.TemporaryFile())
             mine, theirs = socket.socketpair()
             self._channel, shared = Channel(stack.enter_context(mine)), (theirs.fileno(), self._arena.fd)
-            path = list(map(str, sys.path))
-            program = f"import sys; sys.path[:] = {path!r}; from fastai_xla.rehearsal import main; main{shared!r}"
+            streams = {"stdout": subprocess.DEVNULL, "stderr": self._output}
             with theirs:
                 self._process = stack.enter_context(
-                    subprocess.Popen(
-                        [sys.executable, "-c", program],
-                        env=self._environ,
-                        pass_fds=shared,
-                        start_new_session=True,
-                        stdin=subprocess.DEVNULL,
-                        stdout=subprocess.DEVNULL,
-                        stderr=self._output,
+                    interpreter(
+                        "from fastai_xla.rehearsal import main", shared, env=self._environ, pass_fds=shared, **streams
                     )
                 )
-            stack.callback(self._kill)
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -71,10 +63,6 @@ class Tracer:
 
     def __exit__(self, *error: Any) -> None:
         self._resources.close()
-
-    def _kill(self) -> None:
-        with suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
 
     def load(self, learn: Learner, cbs: list[Callback], cores: int, options: dict[str, bool]) -> None:
         "Take a copy of `learn`, to fit with `cbs` as one of `cores`."
@@ -92,17 +80,15 @@ class Tracer:
             raise self._death() from None
         if isinstance(answer, Trace):
             return answer
-        summary, traceback = answer
-        headline = summary.partition("\n\n")[0]
+        headline, traceback = answer
         raise XLAWorkerError(f"Tracing the learner's steps failed with {headline}", None, traceback)
 
     def _death(self) -> XLAWorkerError:
         code = self._process.wait()
         self._output.seek(0)
         stderr = self._output.read().decode(errors="replace")
-        how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
         hint = (
             " That is usually this machine running out of memory. It has to hold the weights twice, and to compute "
             "whatever a CPU fallback in the backward pass needs."
         ) * (code == -signal.SIGKILL or "Out of memory" in stderr)
-        return XLAWorkerError(f"The process that traces the learner {how}.{hint}", None, stderr[-3000:])
+        return XLAWorkerError(f"The process that traces the learner {ending(code)}.{hint}", None, stderr[-3000:])

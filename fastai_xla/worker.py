@@ -34,6 +34,7 @@ import torch
 
 from fastai_xla import hosts, loop, runtime, seeds
 from fastai_xla.channel import Board, Channel, map_slots
+from fastai_xla.children import describe, imports_done
 from fastai_xla.progress import Output, RemoteBar
 from fastai_xla.state import Unpacked
 from fastai_xla.surroundings import Process, Surroundings
@@ -165,8 +166,7 @@ def serve(replica: runtime.Replica) -> None:
             del answer
             gc.collect()  # a learner is full of cycles, and this one holds device memory
     except BaseException as error:
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        link.channel.send(("error", summary, "".join(traceback.format_exception(error))))
+        link.channel.send(("error", *describe(error)))
         threading.Event().wait()
 
 # %% ../nbs/43_worker.ipynb #9f19d47a
@@ -182,8 +182,7 @@ def main(address: str, notebook: int, folder: str, one_core: bool, start_method:
     "The launcher. `folder` has the temporary files of its imports."
     children: set[Any] = set()
     threading.Thread(target=_watch, args=(notebook, folder, children), daemon=True).start()
-    gc.freeze()  # what is imported so far stays shared with the forks, and costs a collection nothing
-    gc.enable()  # the imports are a sixth faster without it
+    imports_done()
     try:
         runtime.spawn(functools.partial(WorkerLink, address), serve, one_core, start_method)
     except BrokenProcessPool:  # the exit codes say more, and the dead worker's last words should stay last

@@ -85,6 +85,11 @@ def pending(tensors: Sequence[Tensor]) -> list[bool]:
     return list(C._check_tensor_need_materialization(list(tensors)))
 
 
+def only(tensors: Sequence[Tensor], computed: bool) -> list[Tensor]:
+    "Those of `tensors` that have been `computed`, or those that have not."
+    return [t for t, waits in zip(tensors, pending(tensors), strict=True) if waits != computed]
+
+
 def buffers(tensors: Sequence[Tensor]) -> list[int]:
     "The identity of each computed tensor's device memory."
     return list(C._get_tensors_handle(list(tensors)))
