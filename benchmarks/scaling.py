@@ -45,11 +45,13 @@ def long_run():
         sizes = ()
 
         def after_epoch(self):
+            for kept in (self.recorder.losses, self.recorder.lrs, *self.param_scheduler.hps.values()):
+                kept.clear()
             self.sizes += (memory(),)
 
     models.learner(MODEL, 1000).xla_fit_one_cycle(11, cbs=(seen := Memory()), num_cores=1)
     yield (
-        "The worker's memory after 1,000, 6,000 and 11,000 steps",
+        "The worker's memory after 1,000, 6,000 and 11,000 steps, the recorder's lists aside",
         ", ".join(f"{s:.0f}" for s in seen.sizes[::5]) + " MB",
     )
 

@@ -140,7 +140,10 @@ def _states(opt: Any) -> list[tuple[Tensor, State]]:
 def state_tensors(opt: Any) -> list[Tensor]:
     "The tensors of `opt` that belong on the device. PyTorch's optimizers count their steps on the CPU."
     slow = [t for group in vars(opt).get("slow_weights") or () for t in group]
-    return [t for _, s in _states(opt) for name, t in s.items() if isinstance(t, Tensor) and name != "step"] + slow
+    # Their order is part of a replayed graph, and `opt.state` has another after a `load`.
+    places = {id(p): i for i, p in enumerate(p for group in opt.param_lists for p in group)}
+    states = sorted(_states(opt), key=lambda pair: places.get(id(pair[0]), len(places)))
+    return [t for _, s in states for name, t in s.items() if isinstance(t, Tensor) and name != "step"] + slow
 
 
 def match_state(opt: Any) -> None:

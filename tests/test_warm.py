@@ -22,6 +22,23 @@ def test_a_repeated_call_has_the_same_workers_and_no_compile(cores):
     assert learn.xla_run(fit, num_cores=cores) == learner(cores, seed=1).xla_run(fit, num_cores=cores) == (first, 0)
 
 
+@on(1, 2)
+@pytest.mark.parametrize("replay", [True, *in_full(False)])
+def test_one_training_graph_serves_lr_find_a_fit_and_a_loaded_checkpoint(cores, replay):
+    def model():
+        return mlp(nn.Linear(16, 11 + replay), nn.Linear(11 + replay, 16))  # no other test's graph
+
+    def fit(learn):
+        learn.xla_fit_one_cycle(1, num_cores=cores, replay=replay)
+        return [found for found in learn.xla_report().compiles if found.phase == "training"]
+
+    learn = learner(cores, model)
+    learn.xla_lr_find(num_it=10, suggest_funcs=None, show_plot=False, num_cores=cores, replay=replay)
+    assert not fit(learn)
+    learn.save("trained")
+    assert not fit(learner(cores, model).load("trained"))
+
+
 def test_a_large_dataset_is_sent_once_and_shared(cores):
     def private_memory(learn):
         total = float(learn.dls.train.dataset.tensors[0].sum())
