@@ -109,7 +109,7 @@ class Loaders:
         if replica.rank:
             data.set_shuffle_state(dl, shuffle)
         if replica.cores > replica.local_cores and source.indexed and order and new:
-            with seeds.aside(0):
+            with seeds.aside(0), self._loading_here():
                 hosts.check_targets(source.load(order[0][:16] if isinstance(order[0], list) else order[0]), replica)
         rank, cores = (0, 1) if everything else (replica.rank, replica.cores)
         if wide:
@@ -126,11 +126,20 @@ class Loaders:
         jobs = [Job(idxs, draws.getrandbits(62) if source.indexed else seed, part) for idxs in mine]
         return Plan(source, jobs, rounds, random.Random(f"{seed} core {rank}").getrandbits(62), padder)
 
+    @contextmanager
+    def _loading_here(self) -> Iterator[None]:
+        "Transforms keep scratch values as they load, and a learner's loaders share their transforms."
+        with ExitStack() as stack:
+            for feed in self._feeds:
+                stack.enter_context(feed.overlooking())
+            yield
+
     def _kind(self, source: Source, order: list[Any]) -> tuple[bool, Padder | None]:
         dataset = getattr(source.dl, "dataset", None)
         if id(dataset) not in self._kinds:
-            ragged = data.is_ragged(source, order)
-            self._kinds[id(dataset)] = dataset, ragged, self.find_padder(source, order, ragged)
+            with self._loading_here():
+                ragged = data.is_ragged(source, order)
+                self._kinds[id(dataset)] = dataset, ragged, self.find_padder(source, order, ragged)
         return self._kinds[id(dataset)][1:]
 
     @contextmanager
@@ -138,7 +147,7 @@ class Loaders:
         "The batches of `plan` on the device."
         with ExitStack() as stack:
             if len(plan.jobs) <= 2 and (plan.source.indexed or len(plan.source.dl) <= 2):  # not worth a process
-                with seeds.aside(), self.replica.phase("data"):
+                with seeds.aside(), self.replica.phase("data"), self._loading_here():
                     loaded: Iterable[Any] = list(load_here(plan.source, plan.jobs))
             else:
                 loaded = stack.enter_context(self._feed(plan.source)).load(plan.jobs)

@@ -265,6 +265,20 @@ def _holders(dl: Any) -> list[dict[str, Any]]:
     return [getattr(holder, "__dict__", {}) for holder in holders]
 
 
+TEXT_ORDER = ("items.idxs", "lens.idxs", "chunks")  # what a language model's loader changes when it shuffles
+
+
+def text_order(dl: Any) -> list[int] | None:
+    "The order of a language model's texts."
+    return list(dl.items.idxs) if is_language_model(dl) else None
+
+
+def set_text_order(dl: Any, texts: list[int] | None) -> None:
+    if texts is not None and texts != text_order(dl):
+        dl.items.idxs[:] = texts  # in place: `dl.lens` shares the list
+        dl.make_chunks()
+
+
 def shuffle_state(dl: Any) -> bytes:
     "The generators and counters of `dl` and its samplers, and the order of a language model's texts."
 
@@ -272,7 +286,7 @@ def shuffle_state(dl: Any) -> bytes:
         return value.get_state().tolist() if isinstance(value, torch.Generator) else value
 
     own = [{k: saved(v) for k, v in h.items() if isinstance(v, SHUFFLERS) and k not in SIZES} for h in _holders(dl)]
-    return pickle.dumps((own, dl.items.idxs if is_language_model(dl) else None))
+    return pickle.dumps((own, text_order(dl)))
 
 
 def set_shuffle_state(dl: Any, state: bytes) -> None:
@@ -283,6 +297,4 @@ def set_shuffle_state(dl: Any, state: bytes) -> None:
                 held[name].set_state(torch.tensor(value, dtype=torch.uint8))
             else:
                 held[name] = value
-    if texts is not None and texts != dl.items.idxs:
-        dl.items.idxs[:] = texts  # in place: `dl.lens` shares the list
-        dl.make_chunks()
+    set_text_order(dl, texts)

@@ -18,7 +18,7 @@ import threading
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ from fastai.learner import Learner
 
 from fastai_xla.channel import Channel
 from fastai_xla.children import ending
-from fastai_xla.data import Job, Source
+from fastai_xla.data import TEXT_ORDER, Job, Source, is_language_model, set_text_order, text_order
 from fastai_xla.objects import Survey
 from fastai_xla.pickling import Packer, unpacker
 
@@ -63,7 +63,8 @@ def _work(source: Source, index: int, channel: Channel) -> None:
     try:
         source.start_worker(index)
         while True:
-            jobs = channel.receive()
+            jobs, texts = channel.receive()
+            set_text_order(source.dl, texts)
             for batch in load_here(source, jobs):
                 packer = _BatchPacker()
                 packer.dump((batch, warned))
@@ -82,7 +83,8 @@ def load_here(source: Source, jobs: list[Job]) -> Iterator[Any]:
 
 # %% ../nbs/21_feed.ipynb #1ebe4c0e
 def _survey(dl: Any) -> Survey:
-    return Survey(dl, "dl", stop=(Learner, Callback), skip=("dl.rng",))
+    sent = TEXT_ORDER if is_language_model(dl) else ()
+    return Survey(dl, "dl", stop=(Learner, Callback), skip=tuple(f"dl.{name}" for name in ("rng", *sent)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -122,13 +124,21 @@ class Feed:
             return False
         return self._survey.difference(_survey(self.source.dl)) is None
 
+    @contextmanager
+    def overlooking(self) -> Iterator[None]:
+        "What the block changes in the loader is no reason to start the processes again."
+        current = self.is_current()
+        yield
+        if current:
+            self._survey = _survey(self.source.dl)
+
     def load(self, jobs: list[Job]) -> Iterator[Any]:
         "The batch of each job, in order. Each process works ahead until its socket is full."
-        workers = list(self.workers.items())
+        workers, texts = list(self.workers.items()), text_order(self.source.dl)
         self.busy = bool(jobs)
         for index, (_, channel) in enumerate(workers):
             with suppress(OSError):  # `_receive` says what happened
-                channel.send(jobs[index :: len(workers)])
+                channel.send((jobs[index :: len(workers)], texts))
         for i in range(len(jobs)):
             batch = self._receive(*workers[i % len(workers)])
             self.busy = i < len(jobs) - 1

@@ -140,10 +140,11 @@ def mark(obj: Any) -> Any:
 
 
 class Survey:
-    "The state of everything under `root`, at one moment."
+    "The state of everything under `root`, at one moment, but for what is at or under the paths in `skip`."
 
     def __init__(self, root: Any, name: str, stop: tuple[type, ...] = (), skip: tuple[str, ...] = ()) -> None:
-        self.objects = [(path, obj) for path, obj in walk(root, name, stop) if path not in skip]
+        under = tuple(path + step for path in skip for step in ".[")
+        self.objects = [(path, obj) for path, obj in walk(root, name, stop) if not f"{path}.".startswith(under)]
         self.marks = {path: mark(obj) for path, obj in self.objects}
 
     def difference(self, other: "Survey") -> str | None:

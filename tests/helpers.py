@@ -118,6 +118,20 @@ class Counts(Callback):
         self.epochs.append(self.since_start())
 
 
+class LoaderProcesses(Callback):
+    "Those that the core has at the end of each epoch."
+
+    def before_fit(self):
+        self.by_epoch = []
+
+    def after_epoch(self):
+        self.by_epoch.append(sorted(pid for feed in self.learn._loaders._feeds for pid in feed.workers))
+
+    def assert_same_each_epoch(self):
+        first, *later = self.by_epoch
+        assert first and later and all(pids == first for pids in later), self.by_epoch
+
+
 def is_running(pid):
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

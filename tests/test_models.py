@@ -23,7 +23,8 @@ def test_tabular(cores, exports):
         )
         return tabular_learner(dls, layers=[8], metrics=[accuracy, RocAucBinary()], opt_func=SGD)
 
-    learn = both(cores, "fit_one_cycle", 2, 0.1, make=make, options=SYNC)
+    learn = both(cores, "fit_one_cycle", 2, 0.1, make=make, options=SYNC | dict(cbs=(seen := LoaderProcesses())))
+    seen.assert_same_each_epoch()
     assert learn.xla_report().replayed
     exports(learn)
 

@@ -36,7 +36,8 @@ def test_the_language_model(cores, exports):
             dls, AWD_LSTM, config, NO_DROPOUT, pretrained=False, metrics=[accuracy, Perplexity()]
         )
 
-    learn = both(cores, "fit_one_cycle", 2, 1e-2, make=make)
+    learn = both(cores, "fit_one_cycle", 2, 1e-2, make=make, options=dict(cbs=(seen := LoaderProcesses())))
+    seen.assert_same_each_epoch()
     assert learn.model[0].encoder.weight is learn.model[1].decoder.weight
     assert_close(tensor(learn.xla_validate(num_cores=cores)), tensor(learn.validate()))
     exports(learn)
@@ -49,7 +50,10 @@ def test_the_classifier(cores, exports):
         options = dict(pretrained=False, drop_mult=NO_DROPOUT, lin_ftrs=[8], ps=[0], metrics=accuracy, opt_func=SGD)
         return text_classifier_learner(dls, AWD_LSTM, 3, config, **options)
 
-    learn = both(cores, "fit_one_cycle", 2, 1e-2, make=make, options=dict(sync_bn=True))
+    learn = both(
+        cores, "fit_one_cycle", 2, 1e-2, make=make, options=dict(sync_bn=True, cbs=(seen := LoaderProcesses()))
+    )
+    seen.assert_same_each_epoch()
     assert isinstance(learn.dls.train, SortedDL) and training_graphs(learn) <= 8
     assert_close(learn.xla_get_preds(num_cores=cores), learn.get_preds())
     exports(learn)

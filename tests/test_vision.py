@@ -69,7 +69,8 @@ def test_the_defaults_match_plain_fastai(cores, folder):
 
 def test_augmentation_and_tta(cores, folder):
     learn = vision_learner(images(folder, 16, batch_tfms=aug_transforms()), thin, pretrained=False, metrics=accuracy)
-    learn.xla_fit_one_cycle(2, cbs=(seen := Counts()), num_cores=cores)
+    learn.xla_fit_one_cycle(2, cbs=[seen := Counts(), processes := LoaderProcesses()], num_cores=cores)
+    processes.assert_same_each_epoch()
     assert seen.epochs[1].compiles == 0
     assert_reports_its_own_metrics(learn)
 
