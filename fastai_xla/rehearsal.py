@@ -19,7 +19,7 @@ import torch
 from fastai.callback.progress import ProgressCallback
 from fastai.callback.training import GradientAccumulation
 
-from fastai_xla import data, loop, seeds, trees
+from fastai_xla import data, loop, seeds, trees, xlac
 from fastai_xla.batches import Batch, Loaders, Plan, prepare
 from fastai_xla.callback import is_logger
 from fastai_xla.capture import Capturing
@@ -169,7 +169,7 @@ def main(connection: int, arena: int) -> None:
     faulthandler.enable()
     with suppress(OSError):  # if memory runs out, the kernel is to end this process and not the notebook's
         Path("/proc/self/oom_score_adj").write_text("1000")
-    channel, process, last = Channel(socket.socket(fileno=connection)), Process(), None
+    channel, process, last = Channel(socket.socket(fileno=connection)), Process(xlac.set_precision), None
     needy: dict[str, set[str]] = {}
     imports_done()
     while True:

@@ -15,7 +15,7 @@ import tempfile
 import threading
 import types
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -87,6 +87,7 @@ class Surroundings:
     modules: list[str]  # importing one of fastai's modules patches others
     defaults: dict[str, Any]
     dtype: torch.dtype
+    precision: str  # of torch_xla's multiplications
     cells: dict[str, Any]  # their source, for tracebacks
     ignored: list[Any]  # warnings
     random: seeds.RandomState
@@ -100,6 +101,7 @@ class Surroundings:
             _fastai_modules(),
             {name: value for name, value in vars(defaults).items() if isinstance(value, ATOMS)},
             torch.get_default_dtype(),
+            backends.get_mat_mul_precision() if (backends := sys.modules.get("torch_xla.backends")) else "default",
             {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None},
             [f for f in warnings.filters if f[0] == "ignore" and f[2].__module__ == "builtins"],
             seeds.get_state(),
@@ -126,8 +128,9 @@ class _ByThread(dict[int, Any]):
 class Process:
     "A worker's process, which takes on the notebook's surroundings for one call at a time."
 
-    def __init__(self) -> None:
+    def __init__(self, set_precision: Callable[[str], None]) -> None:
         self.call: int | None = None
+        self._precision, self._set_precision = "default", set_precision
         self._modules, self._undo = set(sys.modules), ExitStack()
         self._patches: dict[tuple[Any, str], _ByThread] = {}
 
@@ -148,6 +151,9 @@ class Process:
             importlib.import_module(name)
         vars(defaults).update(around.defaults)
         torch.set_default_dtype(around.dtype)
+        if around.precision != self._precision:  # otherwise it stays as a function given to `xla_run` may have set it
+            self._precision = around.precision
+            self._set_precision(around.precision)
         linecache.cache.update(around.cells)
         self._undo.enter_context(warnings.catch_warnings())
         warnings.filters[:0] = around.ignored  # type: ignore[index]

@@ -32,7 +32,7 @@ import fastai.learner
 import fastai.torch_core
 import torch
 
-from fastai_xla import hosts, loop, runtime, seeds
+from fastai_xla import hosts, loop, runtime, seeds, xlac
 from fastai_xla.channel import Board, Channel, map_slots
 from fastai_xla.children import describe, imports_done
 from fastai_xla.progress import Output, RemoteBar
@@ -71,7 +71,7 @@ def _set_up_process() -> Process:
         module.master_bar = functools.partial(RemoteBar, _send_from_first, "master")
         module.progress_bar = functools.partial(RemoteBar, _send_from_first, "child")
     fastai.torch_core.rank_distrib = runtime.ordinal  # fastai's reads a variable, which threads would share
-    return Process()
+    return Process(xlac.set_precision)
 
 
 class WorkerLink:
