@@ -13,11 +13,14 @@ import pytest
 ROOT = Path(__file__).parent.parent
 TRAIN = """
 from fastai.test_utils import synth_learner
+from fastai.torch_core import set_seed
 import fastai_xla.all
 
+set_seed(0)
 learn = synth_learner()
-learn.xla_fit(2, 0.1, num_cores=2)
-assert learn.recorder.values[1][0] < learn.recorder.values[0][0]
+(untrained,) = learn.validate()
+learn.xla_fit(2, 0.05, num_cores=2)
+assert learn.validate()[0] < untrained / 2
 print(fastai_xla.__file__)
 """
 

@@ -99,5 +99,6 @@ def test_an_unrolled_loop(cores):
 def test_waiting_for_data(cores):
     assert not fit(learner(cores, dls=LONG), cores)[1]
     report, (warning,) = fit(learner(cores, dls=LONG | dict(after_batch=lambda b: time.sleep(0.45) or b)), cores)
-    assert "wait for data" in warning and "`num_workers`" in warning and report.advice[0] == warning
+    for text in (warning, report.advice[0]):  # each may have another core's percentage
+        assert re.match(r"The cores wait for data \d+% of the time. Raise `num_workers`", text)
     assert report.seconds["waiting for data"] > 5 and report.items_per_second_free_data > 2 * report.items_per_second
