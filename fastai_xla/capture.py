@@ -68,7 +68,7 @@ def _is_xla(t: Tensor) -> bool:
 def _device_tensors() -> list[Tensor]:
     "Every device tensor that Python can reach."
     gc.collect()
-    found = list(filter(_is_xla, live_tensors()))
+    found = live_tensors("xla")
     grads = [t.grad for t in found if t.is_leaf and t.grad is not None]
     return list({id(t): t for t in (*found, *grads)}.values())
 

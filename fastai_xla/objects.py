@@ -95,13 +95,16 @@ def children(obj: Any) -> Iterator[tuple[str, Any]]:
         yield from ((".__class__", cls) for cls in type(obj).__mro__[:3])  # `dress` adds two
 
 
-def live_tensors() -> list[torch.Tensor]:
-    "Every tensor that Python holds."
+def live_tensors(device: str) -> list[torch.Tensor]:
+    "Every tensor that Python holds on that kind of `device`."
     kinds = [torch.Tensor]
     for kind in kinds:
         kinds += kind.__subclasses__()
     known, everything = set(map(id, kinds)), gc.get_objects()
-    return list(itertools.compress(everything, map(known.__contains__, map(id, map(type, everything)))))
+    found = itertools.compress(everything, map(known.__contains__, map(id, map(type, everything))))
+    # A tensor that another thread's C++ frees meanwhile is left empty, and asking for its `device` would raise.
+    with torch._C.DisableTorchFunction():
+        return list(filter(operator.attrgetter(f"is_{device}"), found))
 
 
 def walk(root: Any, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:

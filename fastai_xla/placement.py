@@ -99,7 +99,7 @@ class Placement:
         replica, own = self.replica, {id(t): t for t in self._tensors()}
         replica.sync()
         found = replica.xlac.only(
-            [t for t in live_tensors() if t.device == replica.device and t.numel()], computed=True
+            [t for t in live_tensors("xla") if t.device == replica.device and t.numel()], computed=True
         )
         buffers = replica.xlac.buffers(found)
         users = Counter(buffers)
