@@ -356,7 +356,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'fastai_xla.metrics.Tally.finish': ('metrics.html#tally.finish', 'fastai_xla/metrics.py'),
                                     'fastai_xla.metrics.Tally.flush': ('metrics.html#tally.flush', 'fastai_xla/metrics.py'),
                                     'fastai_xla.metrics.Tally.graph_values': ('metrics.html#tally.graph_values', 'fastai_xla/metrics.py'),
-                                    'fastai_xla.metrics.Tally.is_full': ('metrics.html#tally.is_full', 'fastai_xla/metrics.py'),
                                     'fastai_xla.metrics.Tally.is_large': ('metrics.html#tally.is_large', 'fastai_xla/metrics.py'),
                                     'fastai_xla.metrics.Tally.keep': ('metrics.html#tally.keep', 'fastai_xla/metrics.py'),
                                     'fastai_xla.metrics.Tally.settle': ('metrics.html#tally.settle', 'fastai_xla/metrics.py'),
@@ -556,6 +555,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'fastai_xla.replay.Graph.constants': ('replay.html#graph.constants', 'fastai_xla/replay.py'),
                                    'fastai_xla.replay.Live': ('replay.html#live', 'fastai_xla/replay.py'),
                                    'fastai_xla.replay.Live.__init__': ('replay.html#live.__init__', 'fastai_xla/replay.py'),
+                                   'fastai_xla.replay.Live._free': ('replay.html#live._free', 'fastai_xla/replay.py'),
                                    'fastai_xla.replay.Live.gradients': ('replay.html#live.gradients', 'fastai_xla/replay.py'),
                                    'fastai_xla.replay.Live.run': ('replay.html#live.run', 'fastai_xla/replay.py'),
                                    'fastai_xla.replay.Live.write_back': ('replay.html#live.write_back', 'fastai_xla/replay.py'),
@@ -591,6 +591,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'fastai_xla.runtime.Link.scratch': ('runtime.html#link.scratch', 'fastai_xla/runtime.py'),
                                     'fastai_xla.runtime.Replica': ('runtime.html#replica', 'fastai_xla/runtime.py'),
                                     'fastai_xla.runtime.Replica.__init__': ('runtime.html#replica.__init__', 'fastai_xla/runtime.py'),
+                                    'fastai_xla.runtime.Replica._computed': ('runtime.html#replica._computed', 'fastai_xla/runtime.py'),
                                     'fastai_xla.runtime.Replica._meet': ('runtime.html#replica._meet', 'fastai_xla/runtime.py'),
                                     'fastai_xla.runtime.Replica._one_graph': ('runtime.html#replica._one_graph', 'fastai_xla/runtime.py'),
                                     'fastai_xla.runtime.Replica._sum_words': ('runtime.html#replica._sum_words', 'fastai_xla/runtime.py'),
@@ -820,4 +821,5 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                  'fastai_xla.xlac.updates_in_place': ('xlac.html#updates_in_place', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.upload': ('xlac.html#upload', 'fastai_xla/xlac.py'),
                                  'fastai_xla.xlac.value_id': ('xlac.html#value_id', 'fastai_xla/xlac.py'),
-                                 'fastai_xla.xlac.wait': ('xlac.html#wait', 'fastai_xla/xlac.py')}}}
+                                 'fastai_xla.xlac.wait': ('xlac.html#wait', 'fastai_xla/xlac.py'),
+                                 'fastai_xla.xlac.wait_for_queue': ('xlac.html#wait_for_queue', 'fastai_xla/xlac.py')}}}

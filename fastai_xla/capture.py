@@ -225,7 +225,7 @@ class Capturing(Replica):
         before = self._before.get(t)
         return _alias(before) if before is not None and before.shape == t.shape else _stand_in(t)
 
-    def sync(self) -> bool:
+    def sync(self, queue: bool = False) -> bool:
         self.pending = self.untidy = False
         self.syncs += 1
         with _unwatched():

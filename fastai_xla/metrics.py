@@ -7,6 +7,7 @@ __all__ = []
 
 # %% ../nbs/27_metrics.ipynb #3dbec6b1
 import functools
+import math
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -164,16 +165,13 @@ class Tally:
             if name in self.wanted or name == "values":
                 record.fields.setdefault(name, value)
 
-    def is_full(self) -> bool:
-        return len(self.unread) >= 16
-
     def is_large(self) -> bool:
         "Whether the unread records take too much of the device's memory."
         return "pred" in self.wanted and sum(t.nbytes for r in self.unread for t in trees.tensors(r.fields)) > 2**27
 
-    def flush(self, but_last: bool = False) -> None:
-        "Read the records. Leaving out the last keeps the device busy meanwhile."
-        count = len(self.unread) - but_last
+    def flush(self, until: float = math.inf) -> None:
+        "Read the records up to step `until`, which waits for those steps and for no later one."
+        count = sum(record.iter <= until for record in self.unread)
         records, self.unread = self.unread[:count], self.unread[count:]
         for record, fields in zip(records, self.replica.fetch([r.fields for r in records]), strict=True):
             record.fields = fields
@@ -185,9 +183,8 @@ class Tally:
 
     def settle(self, until: int) -> None:
         "Give the metrics and `get_preds` the records up to step `until`. All cores call this together."
-        if self.to_share or "pred" in self.wanted:
-            self.flush()
-        records, self.read = [r for r in self.read if r.iter <= until], []
+        self.flush(until)
+        records, self.read = [r for r in self.read if r.iter <= until], [r for r in self.read if r.iter > until]
         for record in records:
             if record.scored:
                 self._score_own(record)

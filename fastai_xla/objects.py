@@ -103,7 +103,7 @@ def live_tensors(device: str) -> list[torch.Tensor]:
     known, everything = set(map(id, kinds)), gc.get_objects()
     found = itertools.compress(everything, map(known.__contains__, map(id, map(type, everything))))
     # A tensor that another thread's C++ frees meanwhile is left empty, and asking for its `device` would raise.
-    with torch._C.DisableTorchFunction():
+    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
         return list(filter(operator.attrgetter(f"is_{device}"), found))
 
 

@@ -69,7 +69,7 @@ def find_padder(stepper: Stepper, source: data.Source, order: list[Any], ragged:
         return padding.find_padder(learn.model, [batch[:inputs] for batch in batches])
 
 # %% ../nbs/34_passes.ipynb #902b8613
-WINDOW = 8
+WINDOW, AHEAD = 8, 4  # steps
 
 
 class Pass:
@@ -127,9 +127,10 @@ class Pass:
                 window = list(itertools.islice(batches, WINDOW))
             cancel = (self._train if self.training else self._validate)(start, window)
             window.clear()  # or its batches would stay on the device beside the next ones
-            if self.tally.is_full():
-                self.tally.flush(but_last=True)
-            self.tally.settle(self.until)
+            if not cancel and start + WINDOW < rounds:
+                if not self.tally.unread:  # so no read will hold the host back
+                    replica.wait()
+                self.tally.settle(start + WINDOW - 1 - AHEAD)
             replica.stats.check_data_wait()
             if cancel:
                 raise cancel
@@ -165,7 +166,10 @@ class Pass:
             if kind in stepper.graphs:
                 stepper.replay(stepper.graphs[kind], i, batch, seed)
             else:
-                with stepper.tracing(i, batch, seed, kind if stepper.trust.worth_trying(kind) else None) as b:
+                tidy = i % WINDOW > 0 and not (
+                    stepper.events.users(self.training, ("after_batch",)) or self.tally.at_once
+                )
+                with stepper.tracing(i, batch, seed, kind if stepper.trust.worth_trying(kind) else None, tidy) as b:
                     self.learn.one_batch(i, b)
         finally:
             stats.steps["training" if self.training else "validation"] += 1

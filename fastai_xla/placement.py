@@ -98,6 +98,7 @@ class Placement:
         "Give each tensor memory of its own, for a replayed step to overwrite. On XLA, `copy_` shares its source's."
         replica, own = self.replica, {id(t): t for t in self._tensors()}
         replica.sync()
+        replica.wait()
         found = replica.xlac.only(
             [t for t in live_tensors("xla") if t.device == replica.device and t.numel()], computed=True
         )

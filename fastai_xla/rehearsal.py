@@ -26,7 +26,7 @@ from fastai_xla.capture import Capturing
 from fastai_xla.channel import Channel, map_slots
 from fastai_xla.children import describe, imports_done
 from fastai_xla.feed import load_here
-from fastai_xla.passes import WINDOW, Pass
+from fastai_xla.passes import AHEAD, WINDOW, Pass
 from fastai_xla.runtime import PREFETCH
 from fastai_xla.state import Unpacked
 from fastai_xla.surroundings import Process, Surroundings
@@ -111,7 +111,7 @@ class FewSteps(Pass):
             return programs
         for cb in self._accumulators() if update else ():
             cb.count = cb.n_acc
-        self.queued = (WINDOW + PREFETCH - 1) * nbytes(batch)
+        self.queued = (AHEAD + WINDOW + PREFETCH - 1) * nbytes(batch)
         self.stepper.graphs.clear()  # a replayed step would show nothing
         self.replica.programs = programs if wanted and self.loaders.scale else None
         try:

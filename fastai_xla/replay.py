@@ -6,7 +6,7 @@
 __all__ = []
 
 # %% ../nbs/29_replay.ipynb #fd42fa36
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Key = tuple[str, int]  # ("state", id), ("grad", id of the parameter), ("fed", n), ("out", n) or SEED
 SEED: Key = ("seed", 0)
 Draw = Callable[[], list[Tensor]]
+LIGHT = 2**23  # bytes
 
 # %% ../nbs/29_replay.ipynb #6a5eb95a
 class Doubt(Exception):
@@ -39,6 +40,8 @@ class Graph:
     places: list[Key | Tensor]
     draws: list[Draw]
     collective: bool
+    overwritten: slice  # the first input whose memory it reuses, if there is one
+    light: bool  # it needs little new memory, so several runs can wait on the device
 
     def constants(self) -> list[Tensor]:
         return [slot for slot in self.inputs if isinstance(slot, Tensor)]
@@ -52,6 +55,7 @@ class Live:
         self.homes: dict[Key, Tensor] = {}
         self.params: dict[Key, Tensor] = {}  # by the key of the gradient
         self.values: dict[Key, Tensor] = {}
+        self._taken: deque[tuple[Graph, list[Tensor]]] = deque()  # the latest runs, with their inputs
 
     def gradients(self) -> dict[Key, Tensor]:
         if self.values:
@@ -76,9 +80,20 @@ class Live:
                 for key in graph.spent:
                     values.pop(key, None)
 
-        replica.dispatch(start, graph.collective)
+        self._free(keep=graph.light)
+        replica.dispatch(start, graph.collective, queue=graph.light)
+        self._taken.append((graph, inputs))
+        self._free(keep=graph.light)
         found = (place if isinstance(place, Tensor) else values[place] for place in graph.places)
         return trees.fill(graph.results, map(trees.like, found, trees.tensors(graph.results)))
+
+    def _free(self, keep: int) -> None:
+        "Let go of the inputs of all but the last `keep` runs."
+        while len(self._taken) > keep:
+            graph, inputs = self._taken.popleft()
+            with self.replica.phase("device"):
+                del inputs[graph.overwritten]  # on XLA:CPU this waits for the run
+            inputs.clear()
 
     def write_back(self) -> None:
         "Put the state in the learner's tensors, for Python to use."
@@ -91,6 +106,7 @@ class Live:
             for key, p in self.params.items():
                 p.grad = self.values.get(key)
             self.values = {}
+        self._free(keep=0)
 
 # %% ../nbs/29_replay.ipynb #d8e67763
 class Recording:
@@ -147,11 +163,12 @@ class Recording:
         buffers = iter(xlac.buffers([t for t in taken if t is not None]))
         inputs = [SEED if t is None else self.keys.get(next(buffers), t) for t in taken]
         # A scalar may live in torch_xla's cache of constants, which must not be overwritten.
-        donated = [
-            t
-            for slot, t in zip(inputs, taken, strict=True)
+        reused = {
+            i: t
+            for i, (slot, t) in enumerate(zip(inputs, taken, strict=True))
             if t is not None and t.ndim and type(slot) is tuple and slot in outputs
-        ]
+        }
+        donated = list(reused.values())
         with xlac.donating(donated):
             key = xlac.graph_hash(computed)
 
@@ -162,9 +179,12 @@ class Recording:
 
         template = trees.remap(lambda t: trees.like(torch.empty(0), t), results)
         spent = [key for key in self.before if key in live.params and key not in grads]
-        return Graph(
-            key, inputs, list(outputs), spent, template, places, self.draws, self.replica.pending
-        ), compile_graph
+        fresh = sum(t.nbytes for t in computed) - sum(t.nbytes for t in donated) * xlac.updates_in_place()
+        first, light = next((slice(i, i + 1) for i in reused), slice(0)), fresh <= LIGHT
+        graph = Graph(
+            key, inputs, list(outputs), spent, template, places, self.draws, self.replica.pending, first, light
+        )
+        return graph, compile_graph
 
     def _place(self, t: Tensor, outputs: dict[Key, Tensor]) -> Key | Tensor:
         if t.is_cpu:

@@ -163,9 +163,17 @@ class Replica:
         with self.phase("device"):
             xlac.wait(self.device)
 
-    def dispatch(self, start: Callable[[], T], collective: bool) -> T:
-        "Call `start`, which hands a graph to the device."
-        self.wait()
+    @functools.cached_property
+    def _computed(self) -> Tensor:
+        return xlac.upload([torch.zeros(1)], self.device)[0]
+
+    def dispatch(self, start: Callable[[], T], collective: bool, queue: bool = False) -> T:
+        "Call `start`, which hands a graph to the device: once that is idle, or with `queue` behind its other graphs."
+        if self.turns or not queue:  # a thread that is late to a collective aborts the process
+            self.wait()
+        else:
+            with self.phase("device"):  # `start` would wait for the same, and that would look like a compile
+                xlac.wait_for_queue(self._computed)
         if collective:
             self._meet()
         with self.phase("dispatching"):
@@ -174,7 +182,7 @@ class Replica:
             self._meet()
         return result
 
-    def sync(self) -> bool:
+    def sync(self, queue: bool = False) -> bool:
         "Run everything that has been traced; returns whether there was anything."
 
         def start() -> bool:
@@ -185,7 +193,7 @@ class Replica:
         xlac.hash_precision()
         collective, self.pending, self.untidy = self.pending, False, False
         self.syncs += 1
-        return self.dispatch(start, collective)
+        return self.dispatch(start, collective, queue)
 
     def flush(self) -> None:
         "Run a pending collective now, so that one core can read a tensor without the others."

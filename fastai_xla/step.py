@@ -185,16 +185,21 @@ class Stepper:
         learn.loss_grad = learn.loss
 
     @contextmanager
-    def tracing(self, i: int, batch: Batch, seed: int, kind: Hashable | None) -> Iterator[Any]:
-        "Around a traced step; yields its batch. With a `kind`, the step is recorded for replay."
+    def tracing(self, i: int, batch: Batch, seed: int, kind: Hashable | None, tidy: bool = False) -> Iterator[Any]:
+        """Around a traced step; yields its batch.
+
+        With a `kind`, the step is recorded for replay. `tidy` says that none of the user's code has run since the last.
+        """
         learn, replica, stats = self.learn, self.replica, self.replica.stats
         outer = vars(self).get("batch"), vars(self).get("record")  # a callback may take a step of its own
         self.batch, self.record, self.values = batch, Record(i, batch.items), []
         phase, compiles = "training" if learn.training else "validation", replica.compiles
+        tidy = tidy and not self.live.values
         self.live.write_back()
         if learn.training and optim.is_known(learn.opt):
             optim.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
-        replica.sync()
+        if not tidy:
+            replica.sync(queue=True)  # the last step runs while this one is traced
         replica.seed(seed)
         count, syncs, began = stats.steps[phase], replica.syncs, time.time()
         watched = kind is not None or not count & (count - 1) or (phase, batch.shapes) not in self._probed

@@ -54,8 +54,13 @@ def run_only(tensors: Sequence[Tensor]) -> None:
 
 
 def wait(device: torch.device) -> None:
-    "Wait until `device` has taken its last graph. The public call wants hardware names."
+    "Wait until `device` has finished its last graph. The public call wants hardware names."
     C._xla_wait_device_ops([] if torch_xla.runtime.is_spmd() else C._xla_real_devices([str(device)]))
+
+
+def wait_for_queue(computed: Tensor) -> None:
+    "Wait until the last graph is in the device's queue. XLA:CPU runs one that updates in place there and then."
+    run_only([computed])
 
 
 @functools.cache

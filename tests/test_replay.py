@@ -160,7 +160,7 @@ def test_weights_are_updated_in_place(cores):
         from fastai_xla import xlac
 
         run, taken = xlac.run_graph, []
-        xlac.run_graph = lambda key, inputs: taken.append(inputs) or run(key, inputs)
+        xlac.run_graph = lambda key, inputs: taken.append(list(inputs)) or run(key, inputs)
         try:
             learn.fit(1)
         finally:
@@ -206,3 +206,31 @@ def test_without_the_private_calls_steps_are_traced(cores):
     learn.xla_run(fit_without, num_cores=cores)
     assert_same_training(learn, plain)
     assert learn.xla_report().traced_because == ["this torch_xla lacks the calls that replay needs"]
+
+
+@on(1)
+@pytest.mark.parametrize("case, each_step", [("replayed", 0), ("traced", 1), ("large outputs", 1)])
+def test_the_host_works_ahead_of_the_device(cores, case, each_step):
+    "A traced step waits for the last one only once it is traced. A replayed one does not, unless it needs much memory."
+
+    def waits(learn, steps):
+        from fastai_xla import xlac
+
+        wait, seen = xlac.wait, []
+        learn.dls = loaders(train=steps * BS, valid=1)
+        xlac.wait = lambda device: seen.append(1) or wait(device)
+        try:
+            learn.fit(1)
+        finally:
+            xlac.wait = wait
+        return len(seen)
+
+    def added_by_16_steps(learn):
+        learn.fit(1)
+        return waits(learn, 32) - waits(learn, 16)
+
+    def wide():
+        return nn.Sequential(mlp(), Lambda(lambda x: x.repeat(1, 7000)))
+
+    learn = learner(model=wide if case == "large outputs" else mlp, metrics=None)
+    assert learn.xla_run(added_by_16_steps, num_cores=cores, replay=case != "traced") == 16 * each_step

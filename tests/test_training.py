@@ -168,9 +168,9 @@ def test_run_returns_core_0s_result_and_shows_what_cores_print(cores, capsys):
 @pytest.mark.parametrize("start_method", ["spawn", "forkserver"])
 def test_start_methods(start_method, cores):
     xla_release()
-    semaphores = set(Path("/dev/shm").glob("sem.mp-*"))
     both(cores, "fit", 1, options=dict(start_method=start_method))
-    semaphores = set(Path("/dev/shm").glob("sem.mp-*")) - semaphores
+    mapped = {Path(m.path) for pid in descendants() for m in psutil.Process(pid).memory_maps()}
+    semaphores = mapped & set(Path("/dev/shm").glob("sem.*"))
     xla_release()
     assert semaphores and not any(path.exists() for path in semaphores)
 
