@@ -15,7 +15,10 @@ LIBTPU := 'libtpu==0.0.21.*'
 python-kaggle := 3.12
 stack-kaggle := torch==2.8.0 torch_xla==2.8.0 libtpu==0.0.17
 python-colab := 3.13
-stack-colab := $(TORCH) $(LIBTPU) fastai==2.8.8
+# Colab's image comes with fastai, so it fixes the versions around that too. Kaggle's has none, and gets the newest.
+stack-colab := $(TORCH) $(LIBTPU) fastai==2.8.8 fastcore==2.2.12 fasttransform==0.0.2 plum-dispatch==2.9.0 \
+	fastprogress==1.1.6 cloudpickle==3.1.2 psutil==5.9.5 numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 \
+	ipykernel==6.17.1 ipython==7.34.0 transformers==5.15.0
 
 # uv compiles no bytecode, so let Python keep what it compiles. Every worker imports torch, torch_xla and fastai.
 unexport PYTHONDONTWRITEBYTECODE
@@ -92,5 +95,5 @@ $(BIN)/uv:
 
 .venv-kaggle/.dev .venv-colab/.dev: .venv-%/.dev: $(METADATA) | $(BIN)/uv
 	test -x $(@D)/bin/python || PATH="$(PYENV_BINS)$$PATH" $(UV) venv --no-project --python $(python-$*) $(@D)
-	$(UV) pip install --python $(@D) --editable '.[dev,check]' $(stack-$*)
+	$(UV) pip install --python $(@D) --editable '.[test,check]' $(stack-$*)
 	touch $@

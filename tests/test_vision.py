@@ -56,6 +56,7 @@ def test_frozen_then_unfrozen_on_folders_of_images(cores, folder, exports, arch,
     assert not torch.equal(stem, before) and len(learn.recorder.lrs) == 4
     assert_reports_its_own_metrics(learn)
     del learn.arch  # loading `thin` would import this module, and with it the library
+    vars(learn).get("__stored_args__", {}).pop("arch", None)  # Colab's fastcore keeps it here too
     exports(learn)
 
 
