@@ -1,5 +1,6 @@
-"""Five ways to train one model on one device. Each runs a few steps to compile, then a timed epoch."""
+"""Five ways to train one model on one device. Each runs a few steps to compile, then the timed epochs."""
 
+import itertools
 import time
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from fastai.callback.core import Callback
 import fastai_xla.all  # noqa: F401
 
 WARM_UP = 8  # steps
+EPOCHS = 3  # the fastest counts, because other work on the machine can only add time
 
 
 def reading():
@@ -46,8 +48,10 @@ def through_fastai(learn, fit, name, steps):
     fit(1, cbs=(warm_up := FirstStep()))
     fit(1)
     learn.dls = models.loaders(name, steps).to(learn.dls.device)
-    fit(1, cbs=(epoch := Readings()))
-    return warm_up.first, epoch.start, epoch.end
+    epochs = [Readings() for _ in range(EPOCHS)]
+    for epoch in epochs:
+        fit(1, cbs=epoch)
+    return warm_up.first, [(epoch.start, epoch.end) for epoch in epochs]
 
 
 def library(name, steps, replay):
@@ -92,7 +96,8 @@ def hand_written(name, steps, compiled):
         return reading()
 
     first, dataset = epoch(models.dataset(name, 1)), models.dataset(name, steps)
-    return first, epoch(models.dataset(name, WARM_UP)), epoch(dataset)
+    ends = [epoch(models.dataset(name, WARM_UP)), *(epoch(dataset) for _ in range(EPOCHS))]
+    return first, list(itertools.pairwise(ends))
 
 
 LOOPS = {
@@ -107,6 +112,7 @@ LOOPS = {
 def measure(name, loop):
     "One row of the table. Call it in a new process."
     steps, began = models.MODELS[name][3][loop == "fastai_xla"], time.time()
-    first, start, end = LOOPS[loop](name, steps)
+    first, epochs = LOOPS[loop](name, steps)
+    (start, end), last = min(epochs, key=lambda pair: pair[1]["time"] - pair[0]["time"]), epochs[-1][1]
     each = {key: (end[key] - start[key]) / steps for key in ("time", "graphs", "reads")}
-    return each | dict(compiles=end["compiles"], first=first["time"] - began, peak=end["peak"])
+    return each | dict(compiles=last["compiles"], first=first["time"] - began, peak=last["peak"])

@@ -97,3 +97,24 @@ def test_bert_with_dict_inputs(cores):
     learn = both(cores, "fit", 1, 0.1, make=make)
     assert len({x["input_ids"].shape for x, _ in learn.dls.train}) > 20
     assert training_graphs(learn) <= 8, learn.xla_report()
+
+
+@full
+def test_bert_is_replayed_with_a_mask_of_four_dimensions(cores):
+    "The manual gives this remedy for the blocking read in transformers."
+
+    class Unread(Bert):
+        def forward(self, inputs):
+            return super().forward(inputs | {"attention_mask": inputs["attention_mask"][:, None, None].bool()})
+
+    def make(model, bs):
+        set_seed(0)
+        items = [(torch.randint(1, 20, (3 + i % 8,)), torch.randint(2, (3,)).float()) for i in range(160)]
+        dl = torch.utils.data.DataLoader(items, bs, collate_fn=pad_to_longest)
+        return Learner(DataLoaders(dl, dl), model(), nn.BCEWithLogitsLoss(), opt_func=SGD)
+
+    plain, learn = make(Bert, 16), make(Unread, 16 // cores)
+    plain.fit(1, 0.1)
+    learn.xla_fit(1, 0.1, num_cores=cores)
+    assert_same_training(learn, plain)
+    assert learn.xla_report().replayed and not learn.xla_report().traced_because
