@@ -1,5 +1,6 @@
 """Whatever is written in a cell or in a bare script works."""
 
+import jupyter_client
 import nbclient
 import nbformat
 from helpers import *
@@ -93,6 +94,32 @@ def test_a_notebook(monkeypatch):
     assert table.count("<tr") == 3 and not [out for out in fit.outputs if out.get("name") == "stderr"]
     assert shown(graph, "image/png") and "Change first" in shown(graph, "text/html")[-1]
     assert shown(finder, "image/png") and "SuggestedLRs" in str(shown(finder, "text/plain"))
+
+
+@full
+def test_the_kernels_interrupt_and_its_shutdown():
+    manager, kernel = jupyter_client.manager.start_new_kernel(kernel_name="python3")
+
+    def run(source):
+        reply = kernel.execute(source, reply=True, timeout=120)["content"]
+        assert reply["status"] == "ok", reply
+
+    try:
+        run("from helpers import *; os.environ['STARTED_BY'] = f'kernel {os.getpid()}'")
+        run("learn, plain = learner(2), learner(); plain.fit(1)")
+        run("stall = Callback(before_epoch=lambda cb: cb.epoch and (Path('stalled').touch(), time.sleep(600)))")
+        kernel.execute("learn.xla_fit(3, cbs=stall, num_cores=2)", stop_on_error=False)
+        wait_until(Path("stalled").exists)
+        manager.interrupt_kernel()
+        assert kernel.get_shell_msg(timeout=10)["content"]["ename"] == "KeyboardInterrupt"
+        run("assert not descendants(); assert_same_training(learn, plain)")
+        run("learn.xla_fit(1, num_cores=2); assert len(learn.recorder.values) == 1")
+        workers = psutil.Process(manager.provisioner.pid).children(recursive=True)
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel()
+    assert workers
+    wait_until(lambda: not any(is_running(worker.pid) for worker in workers), seconds=10)
 
 
 @pytest.mark.parametrize("method", ["fork", *in_full("spawn")])

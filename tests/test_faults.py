@@ -105,6 +105,7 @@ def test_an_exception_on_one_core(cores, place, recovers):
     recovers(learn)
 
 
+@BOTH
 @full
 def test_an_exception_that_cannot_be_pickled(cores, recovers):
     def awkward():
@@ -145,6 +146,7 @@ def test_a_worker_killed_by_a_signal(cores, name, recovers):
     recovers(learn)
 
 
+@BOTH
 @full
 def test_a_loader_process_killed(cores, recovers):
     fail(
@@ -173,6 +175,7 @@ def interrupt_when(condition):
     threading.Thread(target=watch, daemon=True).start()
 
 
+@BOTH
 @full
 def test_an_interrupt_in_start_up(cores, recovers):
     xla_release()
@@ -193,6 +196,7 @@ class Unrolled(Module):
         return x
 
 
+@BOTH
 def test_a_compile_shows_on_the_bar_and_can_be_interrupted(cores, recovers, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())
     terminal.isatty = lambda: True
@@ -230,6 +234,7 @@ def test_a_stuck_core_is_named_with_its_stack(cores, recovers, monkeypatch):
     recovers(learn, within=4 + 10)
 
 
+@BOTH
 @full
 def test_a_slow_loader_or_save_is_not_a_fault(cores, monkeypatch):
     "XLA:CPU aborts when a replica is 15 seconds late to a collective."
@@ -253,7 +258,7 @@ def test_a_slow_loader_or_save_is_not_a_fault(cores, monkeypatch):
     assert len(learn.recorder.values) == 1 and Path("models/slow.pth").exists()
 
 
-@on(2)
+@BOTH
 @full
 def test_cores_out_of_step_are_an_error(cores):
     with pytest.raises(XLAWorkerError, match="out of step"):
