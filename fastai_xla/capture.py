@@ -163,7 +163,7 @@ class _NoLink:
     def _ignore(self, *args: Any) -> Any:
         "There is no other core and no run to tell of."
 
-    post = exchange = notify = scratch = epoch_done = _ignore
+    post = post_collectives = exchange = notify = scratch = epoch_done = _ignore
 
 
 class Capturing(Replica):

@@ -55,6 +55,10 @@ class Channel:
 PHASES = ("tracing", "dispatching", "data", "device", "cores", "saving")
 
 
+def _microseconds() -> int:
+    return int(time.monotonic() * 1e6)
+
+
 class Board:
     "The phase of each replica on this host."
 
@@ -62,17 +66,30 @@ class Board:
 
     def __init__(self, fd: int | None = None) -> None:
         self.fd = os.memfd_create("fastai_xla board") if fd is None else fd
-        os.ftruncate(self.fd, 8 * self.ROWS)
+        os.ftruncate(self.fd, 3 * 8 * self.ROWS)
         self._memory = mmap.mmap(self.fd, 0)
-        self._rows = memoryview(self._memory).cast("q")  # one word each, so that no reader sees half a post
+        self._rows = memoryview(self._memory).cast("q")  # whole words, so that no reader sees half a post
 
     def post(self, rank: int, phase: str) -> None:
-        self._rows[rank] = int(time.monotonic() * 1e6) * len(PHASES) + PHASES.index(phase)
+        self._rows[3 * rank] = _microseconds() * len(PHASES) + PHASES.index(phase)
+
+    def post_compiling(self, rank: int) -> None:
+        "Call it several times a second, for as long as the compile lasts."
+        self._rows[3 * rank + 1] = _microseconds()
+
+    def post_collectives(self, rank: int, count: int) -> None:
+        self._rows[3 * rank + 2] = count
 
     def read(self, rank: int) -> tuple[str, float]:
         "The phase of `rank`, and the seconds since its last sign of progress."
-        since, phase = divmod(self._rows[rank], len(PHASES))
-        return PHASES[phase], time.monotonic() - since / 1e6
+        (since, index), compiling = divmod(self._rows[3 * rank], len(PHASES)), self._rows[3 * rank + 1]
+        phase, now = PHASES[index], _microseconds()
+        if compiling > since and phase in ("tracing", "device"):
+            phase, since = ("dispatching", since) if now - compiling < 1e6 else (phase, compiling)
+        return phase, (now - since) / 1e6
+
+    def collectives(self, rank: int) -> int:
+        return self._rows[3 * rank + 2]
 
     def close(self) -> None:
         self._rows.release()

@@ -34,6 +34,9 @@ class _Link:
     def post(self, phase: str) -> None:
         self.phase = phase, time.monotonic()
 
+    def post_collectives(self, count: int) -> None:
+        "No other replica is there to compare with."
+
     def exchange(self, data: bytes) -> list[bytes]:
         return [data]
 

@@ -228,7 +228,8 @@ class Pool:
     def _check_progress(self, limit: float) -> None:
         phases = {rank: self.board.read(rank) for rank in self.cores}
         self._display.compiling(max((age for phase, age in phases.values() if phase == "dispatching"), default=0))
-        rank = faults.stuck_core(phases, limit, other_hosts=self.world > self.local)
+        collectives = {rank: self.board.collectives(rank) for rank in self.cores}
+        rank = faults.stuck_core(phases, collectives, limit, other_hosts=self.world > self.local)
         if rank is not None:
             core, self.stderr = self.cores[rank], ""
             os.kill(core.pid, signal.SIGUSR1)

@@ -39,6 +39,9 @@ class Link(Protocol):
     def post(self, phase: str) -> None:
         "Say what this replica is doing now."
 
+    def post_collectives(self, count: int) -> None:
+        "Say how many collectives this replica has started since the cores last met."
+
     def exchange(self, data: bytes) -> list[bytes]:
         "Wait for `data` from every replica on this host."
 
@@ -64,6 +67,19 @@ class _Compiles:
         new = max(count - cls.count, 0), max(seconds - cls.seconds, 0.0)  # the user may have cleared the counters
         cls.count, cls.seconds = count, seconds
         return new
+
+
+def watch_compiles(report: Callable[[], None]) -> None:
+    "Call `report` four times a second while this process is compiling. It never returns."
+    begun = done = unfinished = 0
+    while True:
+        time.sleep(0.25)
+        started = met.counter_value("UncachedCompile") or 0
+        ended = sum((met.metric_data(name) or (0,))[0] for name in ("CompileTime", "EagerOpCompileTime"))
+        unfinished = max(unfinished + max(started - begun, 0) - max(ended - done, 0), 0)  # the user may clear either
+        begun, done = started, ended
+        if unfinished:
+            report()
 
 
 class _RowSharding:
@@ -93,7 +109,7 @@ class Replica:
         self.local_cores: int = min(self.cores, xr.local_device_count())
         self.pending = False  # a collective is traced but has not run
         self.untidy = False  # the user's code may have traced something on this core alone
-        self.syncs = self.compiles = 0
+        self.syncs = self.compiles = self._collectives = 0
         self._phase, self._guard = "tracing", ReadGuard(self.flush)
         self.begin()
 
@@ -175,6 +191,7 @@ class Replica:
             with self.phase("device"):  # `start` would wait for the same, and that would look like a compile
                 xlac.wait_for_queue(self._computed)
         if collective:
+            self._count_collective()
             self._meet()
         with self.phase("dispatching"):
             result = start()
@@ -269,11 +286,16 @@ class Replica:
                     "run. With `sync_bn=True`, `forward` must take the same path on every core."
                 )
             self.sync()
+        self._count_collective()
         _fusable(xm.all_reduce)(xm.REDUCE_SUM, tensors, scale=scale)
         self.pending = fused
         if not fused:  # `sync` would order the outputs by their age, which may differ between cores
             self.dispatch(lambda: xlac.run_only(tensors), collective=True)
             self.sync()
+
+    def _count_collective(self) -> None:
+        self._collectives += 1
+        self.link.post_collectives(self._collectives)
 
     def _one_graph(self, turns: Turns, tensors: list[Tensor]) -> bool:
         mine = xlac.graph_hash(tensors) if xlac.can_replay() and not self.untidy else None
@@ -296,6 +318,8 @@ class Replica:
         else:
             with self.waiting("cores"):
                 gathered = self.link.exchange(data)
+        self._collectives = 0
+        self.link.post_collectives(0)
         places, values = zip(*map(pickle.loads, gathered), strict=True)
         if len(set(places)) > 1:
             other = next(i for i, p in enumerate(places) if p != places[0])

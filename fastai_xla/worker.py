@@ -59,8 +59,14 @@ def _send_from_first(*message: Any) -> None:
         _send(*message)
 
 
+def _post_compiling() -> None:
+    for link in list(_links.values()):
+        link.board.post_compiling(link.rank)
+
+
 @functools.cache
 def _set_up_process() -> Process:
+    threading.Thread(target=runtime.watch_compiles, args=(_post_compiling,), daemon=True).start()
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2)  # how the notebook asks for the stacks
     sys.stdout, sys.stderr = Output(_send, "stdout"), Output(_send, "stderr")
@@ -84,6 +90,9 @@ class WorkerLink:
 
     def post(self, phase: str) -> None:
         self.board.post(self.rank, phase)
+
+    def post_collectives(self, count: int) -> None:
+        self.board.post_collectives(self.rank, count)
 
     def exchange(self, data: bytes) -> list[bytes]:
         self.channel.send(("exchange", data))

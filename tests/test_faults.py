@@ -222,11 +222,14 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(cores, recovers):
 
 
 @BOTH
-def test_a_stuck_core_is_named_with_its_stack(cores, recovers, monkeypatch):
+@pytest.mark.parametrize("place", ["callback", *in_full("model")])
+def test_a_stuck_core_is_named_with_its_stack(cores, place, recovers, monkeypatch):
+    "When it is stuck in the model, the other process waits inside its step, for the result of a collective."
+
     def sleep_for_ever():
         time.sleep(600)
 
-    learn = trapped(cores, "callback", sleep_for_ever)
+    learn = trapped(cores, place, sleep_for_ever)
     with monkeypatch.context() as patched:
         patched.setenv("FASTAI_XLA_TIMEOUT", "4")
         error = fail(learn, cores, r"Core 1 has made no progress for \d+ s.*FASTAI_XLA_TIMEOUT")
@@ -256,6 +259,24 @@ def test_a_slow_loader_or_save_is_not_a_fault(cores, monkeypatch):
     monkeypatch.setenv("FASTAI_XLA_TIMEOUT", "8")
     learn.xla_run(lambda learn: (learn.save("slow"), learn.fit(1)), num_cores=cores)
     assert len(learn.recorder.values) == 1 and Path("models/slow.pth").exists()
+
+
+@BOTH
+@full
+def test_a_long_compile_that_a_read_starts_is_not_a_fault(cores, monkeypatch):
+    def read_on_core_1(learn):
+        Path("armed").touch()
+        length, seconds = 200, 0
+        while rank() == 1 and seconds < 6:
+            total = Unrolled(length)(torch.ones(4, 4, device=learn._stepper.replica.device)).sum()
+            began = time.monotonic()
+            assert total.item() == 16
+            length, seconds = length * 3 // 2, time.monotonic() - began
+        return learn.validate()
+
+    monkeypatch.setenv("FASTAI_XLA_TIMEOUT", "4")
+    learn = learner(cores)
+    assert_close(tensor(learn.xla_run(read_on_core_1, num_cores=cores)), tensor(learn.validate()))
 
 
 @BOTH
