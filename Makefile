@@ -74,8 +74,9 @@ bench: .venv/.dev ## Time a step against hand-written torch_xla loops
 soak: .venv/.dev ## Make many calls in a row, some with faults
 	$(BIN)/python tests/soak.py
 
+# One worker, because several Quartos race for their shared cache and fail with "database is locked".
 docs: .venv/.dev ## Build the manual in _docs, and check it and README.md
-	tools/with_quarto.sh $(BIN)/nbdev-docs --file-re '^\D'
+	tools/with_quarto.sh $(BIN)/nbdev-docs --n-workers 1 --file-re '^\D'
 	tools/with_quarto.sh $(BIN)/python tools/check_docs.py
 
 readme: .venv/.dev ## Generate README.md from nbs/index.ipynb
