@@ -87,11 +87,6 @@ def _survey(dl: Any) -> Survey:
     return Survey(dl, "dl", stop=(Learner, Callback), skip=tuple(f"dl.{name}" for name in ("rng", *sent)))
 
 
-@functools.lru_cache(maxsize=256)
-def _show_once(text: str, category: type[Warning], filename: str, line: int) -> None:
-    warnings.showwarning(text, category, filename, line)
-
-
 class Feed:
     "`count` loader processes for one `source`."
 
@@ -99,6 +94,7 @@ class Feed:
         self.source, self.busy = source, False
         self._survey, self._lock = _survey(source.dl), threading.Lock()
         self.workers: dict[int, Channel] = {}
+        self._shown: set[Any] = set()  # warnings
         _class_at.cache_clear()
         for index in range(count):
             mine, theirs = socket.socketpair()
@@ -160,7 +156,9 @@ class Feed:
             )
         batch, warned = unpacker(message).load()
         for warning in warned:
-            _show_once(*warning)
+            if warning not in self._shown:
+                self._shown.add(warning)
+                warnings.showwarning(*warning)
         return batch
 
     def close(self) -> None:

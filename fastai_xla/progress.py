@@ -116,6 +116,7 @@ class Display:
         self.bars: dict[int, Any] = {}
         self.current: Any = None  # the bar of the pass under way
         self._told: set[str] = set()
+        self._warned: set[str] = set()
         self._printed: Counter[tuple[int, str]] = Counter()
         self._shown: Counter[str] = Counter()
         self._compiling = 0
@@ -125,6 +126,11 @@ class Display:
         if self._printed[rank, text] > self._shown[text]:
             self._shown[text] += 1
             print(text, end="", file=getattr(sys, stream), flush=True)
+
+    def warning(self, rank: int, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
+            print(text, end="", file=sys.stderr, flush=True)
 
     def notify(self, rank: int, kind: str, text: str) -> None:
         if kind not in self._told:

@@ -22,6 +22,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
@@ -59,6 +60,10 @@ def _send_from_first(*message: Any) -> None:
         _send(*message)
 
 
+def _send_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
+    _send("warning", warnings.formatwarning(message, category, filename, lineno, line))
+
+
 def _post_compiling() -> None:
     for link in list(_links.values()):
         link.board.post_compiling(link.rank)
@@ -70,6 +75,7 @@ def _set_up_process() -> Process:
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2)  # how the notebook asks for the stacks
     sys.stdout, sys.stderr = Output(_send, "stdout"), Output(_send, "stderr")
+    warnings.showwarning = _send_warning
     for handler in logging.root.handlers:
         if type(handler) is logging.StreamHandler:
             handler.setStream(sys.stderr)

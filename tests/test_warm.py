@@ -146,14 +146,21 @@ def test_a_dataset_that_a_callback_changes_is_loaded_anew(cores):
     both(cores, "fit", 3, make=lambda cores: learner(cores, cbs=Fade()))
 
 
-def test_a_warning_from_the_loader_processes_shows_once(cores, capsys):
+@on(2, full=["2 processes"])
+def test_a_warning_shows_once_in_each_call(cores, capsys):
+    "Training batches load in each core's loader processes, and the one validation batch on the core itself."
+
     def complain(batch):
         warnings.warn("a dubious batch", stacklevel=1)
         return batch
 
-    learner(cores, dls=dict(after_batch=complain)).xla_fit(2, num_cores=cores)
-    out, err = capsys.readouterr()
-    assert "dubious" not in out and err.count("UserWarning: a dubious batch") == 1
+    for warned in (["train"], ["train", "valid"]):
+        learn = learner(cores, dls=dict(valid=BS))
+        for name in warned:
+            getattr(learn.dls, name).after_batch = complain
+        learn.xla_fit(2, num_cores=cores)
+        out, err = capsys.readouterr()
+        assert "dubious" not in out and err.count("UserWarning: a dubious batch") == 1
 
 
 @on(1)
