@@ -68,31 +68,33 @@ class Board:
         self.fd = os.memfd_create("fastai_xla board") if fd is None else fd
         os.ftruncate(self.fd, 3 * 8 * self.ROWS)
         self._memory = mmap.mmap(self.fd, 0)
-        self._rows = memoryview(self._memory).cast("q")  # whole words, so that no reader sees half a post
+        with memoryview(self._memory).cast("q") as words:  # whole words, so that no reader sees half a post
+            self._phases, self._compiling, self._collectives = (words[column::3] for column in range(3))
 
     def post(self, rank: int, phase: str) -> None:
-        self._rows[3 * rank] = _microseconds() * len(PHASES) + PHASES.index(phase)
+        self._phases[rank] = _microseconds() * len(PHASES) + PHASES.index(phase)
 
     def post_compiling(self, rank: int) -> None:
         "Call it several times a second, for as long as the compile lasts."
-        self._rows[3 * rank + 1] = _microseconds()
+        self._compiling[rank] = _microseconds()
 
     def post_collectives(self, rank: int, count: int) -> None:
-        self._rows[3 * rank + 2] = count
+        self._collectives[rank] = count
 
     def read(self, rank: int) -> tuple[str, float]:
         "The phase of `rank`, and the seconds since its last sign of progress."
-        (since, index), compiling = divmod(self._rows[3 * rank], len(PHASES)), self._rows[3 * rank + 1]
+        (since, index), compiling = divmod(self._phases[rank], len(PHASES)), self._compiling[rank]
         phase, now = PHASES[index], _microseconds()
         if compiling > since and phase in ("tracing", "device"):
             phase, since = ("dispatching", since) if now - compiling < 1e6 else (phase, compiling)
         return phase, (now - since) / 1e6
 
     def collectives(self, rank: int) -> int:
-        return self._rows[3 * rank + 2]
+        return self._collectives[rank]
 
     def close(self) -> None:
-        self._rows.release()
+        for column in (self._phases, self._compiling, self._collectives):
+            column.release()
         self._memory.close()
         os.close(self.fd)
 

@@ -65,8 +65,11 @@ def stuck_core(
     "The core to blame, given each one's phase, the seconds it has spent there, and the collectives it has started."
     waiting = [core for core, (phase, _) in phases.items() if phase in ("cores", "device")]
     waiting = waiting or [core for core, count in collectives.items() if count > min(collectives.values())]
-    late = [core for core, (phase, age) in phases.items() if phase in ("tracing", "data") and age > limit]
-    late = [core for core in late if core not in waiting]
+    late = [
+        core
+        for core, (phase, age) in phases.items()
+        if core not in waiting and phase in ("tracing", "data") and age > limit
+    ]
     if late and (waiting or other_hosts):
         return max(late, key=lambda core: phases[core][1])
     all_wait = len(waiting) == len(phases) and min(age for _, age in phases.values()) > 2 * limit

@@ -29,10 +29,10 @@ class _Link:
     "The link of a replica that is the notebook."
 
     def __init__(self) -> None:
-        self.phase, self.told = ("tracing", 0.0), set[str]()
+        self.told: set[str] = set()
 
     def post(self, phase: str) -> None:
-        self.phase = phase, time.monotonic()
+        "No other process is there to watch this one."
 
     def post_collectives(self, count: int) -> None:
         "No other replica is there to compare with."
@@ -103,10 +103,13 @@ class _InProcess(loop.OnXLA):
                 report.last_runs[self] = report.summarize(_Runtime.hw.name, replica.shards, [[replica.stats]], wall)
 
     def _show_compiles(self, done: threading.Event) -> None:
-        while not done.wait(1):
-            phase, since = _Runtime.link.phase
-            if phase == "dispatching" and time.monotonic() - since > 1 and "progress" in vars(self):
-                show_compile(vars(self.progress).get("pbar"), time.monotonic() - since)
+        from fastai_xla.runtime import watch_compiles
+
+        def show(seconds: float) -> None:
+            if seconds >= 1 and "progress" in vars(self):
+                show_compile(vars(self.progress).get("pbar"), seconds)
+
+        watch_compiles(show, until=done)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         with self._running():

@@ -24,6 +24,12 @@ from fastai_xla.loop import OnXLA
 from fastai_xla.state import Call
 from fastai_xla.surroundings import find_patches
 
+PREDICTIONS = ("validate", "get_preds", "tta")  # the training loader's batch size does not apply to these
+
+
+def _call_method(learn: Learner, name: str, args: Any, kwargs: Any) -> Any:
+    return getattr(learn, name)(*args, **kwargs)
+
 # %% ../nbs/51_learner.ipynb #1cade5b8
 @patch
 def xla_run(
@@ -51,16 +57,13 @@ def xla_run(
     cores = env.resolve_cores(num_cores, hw)
     call = Call(self, fn, args, kwargs, masters, find_patches())
     options = {"sync_bn": sync_bn, "replay": replay}
-    result, cores, records = calls.run(call, hw, cores, data.batch_size(self.dls.train), start_method, options)
+    bs = None if fn is _call_method and args[0] in PREDICTIONS else data.batch_size(self.dls.train)
+    result, cores, records = calls.run(call, hw, cores, bs, start_method, options)
     report.last_runs[self] = report.summarize(hw.name, cores, records, time.perf_counter() - began)
     return result
 
 # %% ../nbs/51_learner.ipynb #41c4a4dc
 OPTIONS = [p for p in inspect.signature(Learner.xla_run).parameters.values() if p.kind is p.KEYWORD_ONLY]
-
-
-def _call_method(learn: Learner, name: str, args: Any, kwargs: Any) -> Any:
-    return getattr(learn, name)(*args, **kwargs)
 
 
 def _on_cores(learn: Learner, name: str, given: inspect.BoundArguments, options: dict[str, Any]) -> Any:
@@ -102,6 +105,6 @@ def _add_method(name: str, run: Callable[[Learner, str, inspect.BoundArguments, 
 
 for _name in ("fit", "fit_one_cycle", "fit_flat_cos", "fit_sgdr", "fine_tune"):
     _add_method(_name, _train)
-for _name in ("validate", "get_preds", "tta"):
+for _name in PREDICTIONS:
     _add_method(_name, _on_cores)
 _add_method("lr_find", _find_lr)

@@ -55,31 +55,42 @@ class Link(Protocol):
         "Keep the learner's present state, in case a later epoch fails."
 
 # %% ../nbs/15_runtime.ipynb #29e94413
+def _compiles_begun() -> int:
+    return met.counter_value("UncachedCompile") or 0
+
+
+def _compiles_ended() -> tuple[int, float]:
+    "How many, and the seconds that they took."
+    totals = [met.metric_data(name) or (0, 0) for name in ("CompileTime", "EagerOpCompileTime")]
+    return sum(total[0] for total in totals), sum(total[1] for total in totals) / 1e9
+
+
 class _Compiles:
     count, seconds = 0, 0.0
 
     @classmethod
     def claim(cls) -> tuple[int, float]:
-        count = met.counter_value("UncachedCompile") or 0
+        count = _compiles_begun()
         if count == cls.count:
             return 0, 0.0
-        seconds = (met.metric_data("CompileTime") or (0, 0))[1] / 1e9
+        _, seconds = _compiles_ended()
         new = max(count - cls.count, 0), max(seconds - cls.seconds, 0.0)  # the user may have cleared the counters
         cls.count, cls.seconds = count, seconds
         return new
 
 
-def watch_compiles(report: Callable[[], None]) -> None:
-    "Call `report` four times a second while this process is compiling. It never returns."
-    begun = done = unfinished = 0
-    while True:
-        time.sleep(0.25)
-        started = met.counter_value("UncachedCompile") or 0
-        ended = sum((met.metric_data(name) or (0,))[0] for name in ("CompileTime", "EagerOpCompileTime"))
-        unfinished = max(unfinished + max(started - begun, 0) - max(ended - done, 0), 0)  # the user may clear either
-        begun, done = started, ended
+def watch_compiles(report: Callable[[float], None], until: threading.Event) -> None:
+    "Four times a second while this process is compiling, `report` how long the compile has taken."
+    begun = ended = unfinished = 0
+    since = time.monotonic()
+    while not until.wait(0.25):
+        now_begun, (now_ended, _) = _compiles_begun(), _compiles_ended()
+        new, finished = max(now_begun - begun, 0), max(now_ended - ended, 0)  # the user may clear either
+        begun, ended, unfinished = now_begun, now_ended, max(unfinished + new - finished, 0)
+        if finished or not unfinished:
+            since = time.monotonic()
         if unfinished:
-            report()
+            report(time.monotonic() - since)
 
 
 class _RowSharding:
@@ -191,7 +202,7 @@ class Replica:
             with self.phase("device"):  # `start` would wait for the same, and that would look like a compile
                 xlac.wait_for_queue(self._computed)
         if collective:
-            self._count_collective()
+            self._post_collectives(self._collectives + 1)
             self._meet()
         with self.phase("dispatching"):
             result = start()
@@ -286,16 +297,16 @@ class Replica:
                     "run. With `sync_bn=True`, `forward` must take the same path on every core."
                 )
             self.sync()
-        self._count_collective()
+        self._post_collectives(self._collectives + 1)
         _fusable(xm.all_reduce)(xm.REDUCE_SUM, tensors, scale=scale)
         self.pending = fused
         if not fused:  # `sync` would order the outputs by their age, which may differ between cores
             self.dispatch(lambda: xlac.run_only(tensors), collective=True)
             self.sync()
 
-    def _count_collective(self) -> None:
-        self._collectives += 1
-        self.link.post_collectives(self._collectives)
+    def _post_collectives(self, count: int) -> None:
+        self._collectives = count
+        self.link.post_collectives(count)
 
     def _one_graph(self, turns: Turns, tensors: list[Tensor]) -> bool:
         mine = xlac.graph_hash(tensors) if xlac.can_replay() and not self.untidy else None
@@ -318,8 +329,7 @@ class Replica:
         else:
             with self.waiting("cores"):
                 gathered = self.link.exchange(data)
-        self._collectives = 0
-        self.link.post_collectives(0)
+        self._post_collectives(0)
         places, values = zip(*map(pickle.loads, gathered), strict=True)
         if len(set(places)) > 1:
             other = next(i for i, p in enumerate(places) if p != places[0])

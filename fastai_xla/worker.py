@@ -64,14 +64,14 @@ def _send_warning(message: Any, category: Any, filename: str, lineno: int, file:
     _send("warning", warnings.formatwarning(message, category, filename, lineno, line))
 
 
-def _post_compiling() -> None:
+def _post_compiling(seconds: float) -> None:
     for link in list(_links.values()):
         link.board.post_compiling(link.rank)
 
 
 @functools.cache
 def _set_up_process() -> Process:
-    threading.Thread(target=runtime.watch_compiles, args=(_post_compiling,), daemon=True).start()
+    threading.Thread(target=runtime.watch_compiles, args=(_post_compiling, threading.Event()), daemon=True).start()
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2)  # how the notebook asks for the stacks
     sys.stdout, sys.stderr = Output(_send, "stdout"), Output(_send, "stderr")

@@ -76,6 +76,18 @@ def assert_same_training(learn, plain, atol=1e-4):
     assert_same_weights(learn, plain, atol)
 
 
+class Unrolled(Module):
+    "Takes long to compile, once the file `armed` exists."
+
+    def __init__(self, length):
+        self.length = length
+
+    def forward(self, x):
+        for _ in range(self.length if Path("armed").exists() else 0):
+            x = x + 0 * (x @ x.T @ x).tanh()
+        return x
+
+
 def rank():
     "Inside a call, the core's global ordinal."
     import torch_xla.runtime as xr

@@ -184,18 +184,6 @@ def test_an_interrupt_in_start_up(cores, recovers):
     recovers(learn, epochs=0)
 
 
-class Unrolled(Module):
-    "Takes long to compile, once armed."
-
-    def __init__(self, length):
-        self.length = length
-
-    def forward(self, x):
-        for _ in range(self.length if Path("armed").exists() else 0):
-            x = x + 0 * (x @ x.T @ x).tanh()
-        return x
-
-
 @BOTH
 def test_a_compile_shows_on_the_bar_and_can_be_interrupted(cores, recovers, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())

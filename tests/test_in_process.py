@@ -67,3 +67,24 @@ learn.fit(1)
 def test_the_plain_methods_on_xla(devices):
     out = run_script(CHECKS, CORES=str(devices), MPLBACKEND="Agg")
     assert f"Running on {devices} XLA:CPU" in out
+
+
+@full
+def test_a_compile_that_a_read_starts_shows_on_the_bar():
+    run_script("""
+        from helpers import *
+
+        def read_slowly(cb):
+            length, seconds = 200, 0
+            while cb.iter == 1 and seconds < 3:
+                total = Unrolled(length)(torch.ones(4, 4, device=cb.x.device)).sum()
+                began = time.monotonic()
+                assert total.item() == 16
+                length, seconds = length * 3 // 2, time.monotonic() - began
+
+        Path("armed").touch()
+        sys.stdout = terminal = io.StringIO()
+        terminal.isatty = lambda: True
+        learner(dls=dict(valid=BS)).to_xla().fit(1, cbs=Callback(after_batch=read_slowly))
+        assert re.search(r"Epoch 1/1[^\\r]*compiling 00:01", terminal.getvalue()), terminal.getvalue()
+    """)

@@ -84,17 +84,18 @@ def pad_to_longest(items):
     return {"input_ids": ids, "attention_mask": (ids > 0).long()}, torch.stack([y for _, y in items])
 
 
+def bert_learner(cores, lengths, model=Bert):
+    set_seed(0)
+    items = [(torch.randint(1, 20, (length,)), torch.randint(2, (3,)).float()) for length in lengths]
+    train, valid = (
+        torch.utils.data.DataLoader(part, 16 // cores, collate_fn=pad_to_longest) for part in (items, items[::9])
+    )
+    return Learner(DataLoaders(train, valid), model(), nn.BCEWithLogitsLoss(), opt_func=SGD, metrics=accuracy_multi)
+
+
 @full
 def test_bert_with_dict_inputs(cores):
-    def make(cores):
-        set_seed(0)
-        items = [(torch.randint(1, 20, (3 + i // 8,)), torch.randint(2, (3,)).float()) for i in range(400)]
-        train, valid = (
-            torch.utils.data.DataLoader(part, 16 // cores, collate_fn=pad_to_longest) for part in (items, items[::9])
-        )
-        return Learner(DataLoaders(train, valid), Bert(), nn.BCEWithLogitsLoss(), opt_func=SGD, metrics=accuracy_multi)
-
-    learn = both(cores, "fit", 1, 0.1, make=make)
+    learn = both(cores, "fit", 1, 0.1, make=partial(bert_learner, lengths=[3 + i // 8 for i in range(400)]))
     assert len({x["input_ids"].shape for x, _ in learn.dls.train}) > 20
     assert training_graphs(learn) <= 8, learn.xla_report()
 
@@ -107,13 +108,8 @@ def test_bert_is_replayed_with_a_mask_of_four_dimensions(cores):
         def forward(self, inputs):
             return super().forward(inputs | {"attention_mask": inputs["attention_mask"][:, None, None].bool()})
 
-    def make(model, bs):
-        set_seed(0)
-        items = [(torch.randint(1, 20, (3 + i % 8,)), torch.randint(2, (3,)).float()) for i in range(160)]
-        dl = torch.utils.data.DataLoader(items, bs, collate_fn=pad_to_longest)
-        return Learner(DataLoaders(dl, dl), model(), nn.BCEWithLogitsLoss(), opt_func=SGD)
-
-    plain, learn = make(Bert, 16), make(Unread, 16 // cores)
+    lengths = [3 + i % 8 for i in range(160)]
+    plain, learn = bert_learner(1, lengths), bert_learner(cores, lengths, Unread)
     plain.fit(1, 0.1)
     learn.xla_fit(1, 0.1, num_cores=cores)
     assert_same_training(learn, plain)

@@ -142,10 +142,12 @@ def test_a_layer_that_only_one_core_uses(cores):
 
 @on(1, full=[8])
 def test_the_banner_and_the_table_appear_once(cores, capsys):
-    learner(cores).xla_fit(2, num_cores=cores)
+    (learn := learner(cores)).xla_fit(2, num_cores=cores)
     out = capsys.readouterr().out
     assert out.startswith(f"Running on {cores} XLA:CPU") and "global batch size 32" in out.splitlines()[0]
     assert out.count("train_loss") == 1 and re.findall(r"(\d) +\d\.\d{6} +\d\.\d{6}", out) == ["0", "1"]
+    learn.xla_validate(num_cores=cores)
+    assert re.match(rf"Running on {cores} XLA:CPU \w+ \(no TPU in use\)\n", capsys.readouterr().out)
 
 
 @on(2, "2 processes")
