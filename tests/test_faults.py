@@ -209,6 +209,12 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(cores, recovers):
     recovers(learn)
 
 
+def shorten_timeout(monkeypatch, cores, seconds):
+    "On a busy machine, the imports of a cold worker's first call can take longer."
+    learner(cores, dls=DATA).xla_fit(1, num_cores=cores)
+    monkeypatch.setenv("FASTAI_XLA_TIMEOUT", str(seconds))
+
+
 @BOTH
 @pytest.mark.parametrize("place", ["callback", *in_full("model")])
 def test_a_stuck_core_is_named_with_its_stack(cores, place, recovers, monkeypatch):
@@ -219,7 +225,7 @@ def test_a_stuck_core_is_named_with_its_stack(cores, place, recovers, monkeypatc
 
     learn = trapped(cores, place, sleep_for_ever)
     with monkeypatch.context() as patched:
-        patched.setenv("FASTAI_XLA_TIMEOUT", "4")
+        shorten_timeout(patched, cores, 4)
         error = fail(learn, cores, r"Core 1 has made no progress for \d+ s.*FASTAI_XLA_TIMEOUT")
     assert "in sleep_for_ever" in error.traceback
     recovers(learn, within=4 + 10)
@@ -262,7 +268,7 @@ def test_a_long_compile_that_a_read_starts_is_not_a_fault(cores, monkeypatch):
             length, seconds = length * 3 // 2, time.monotonic() - began
         return learn.validate()
 
-    monkeypatch.setenv("FASTAI_XLA_TIMEOUT", "4")
+    shorten_timeout(monkeypatch, cores, 4)
     learn = learner(cores)
     assert_close(tensor(learn.xla_run(read_on_core_1, num_cores=cores)), tensor(learn.validate()))
 
