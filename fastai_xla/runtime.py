@@ -81,10 +81,10 @@ class _Compiles:
 
 def watch_compiles(report: Callable[[float], None], until: threading.Event) -> None:
     "Four times a second while this process is compiling, `report` how long the compile has taken."
-    begun = ended = unfinished = 0
-    since = time.monotonic()
+    (ended, _), begun, unfinished, since = _compiles_ended(), _compiles_begun(), 0, time.monotonic()
     while not until.wait(0.25):
-        now_begun, (now_ended, _) = _compiles_begun(), _compiles_ended()
+        # In this order, or a short compile between the two looks would be taken for one that never ends.
+        (now_ended, _), now_begun = _compiles_ended(), _compiles_begun()
         new, finished = max(now_begun - begun, 0), max(now_ended - ended, 0)  # the user may clear either
         begun, ended, unfinished = now_begun, now_ended, max(unfinished + new - finished, 0)
         if finished or not unfinished:
