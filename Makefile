@@ -8,6 +8,8 @@ BIN := .venv/bin
 UV := $(BIN)/uv --system-certs
 CODE := $(wildcard benchmarks examples fastai_xla nbs tests tools setup.py)
 METADATA := pyproject.toml settings.ini setup.py Makefile
+# The version of everything in .venv, so that a new release of some dependency cannot break an unchanged checkout.
+LOCK := tools/constraints.txt
 
 # The stacks that the tests run on. Each libtpu is the one that goes with its torch_xla.
 TORCH := torch==2.9.0 torch_xla==2.9.0
@@ -26,7 +28,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # uv cannot see past pyenv's shims, so show it the interpreters themselves.
 PYENV_BINS := $(subst $() ,,$(addsuffix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[23]*/bin)))
 
-.PHONY: help demo test lint test-notebooks test-python test-platforms test-kaggle test-colab format bench soak docs readme
+.PHONY: help demo test lint test-notebooks test-python test-platforms test-kaggle test-colab format lock bench soak docs readme
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -68,6 +70,10 @@ format: .venv/.dev ## Format the code, then clean and export the notebooks
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
+lock: | $(BIN)/uv ## Move .venv's pinned versions to the newest that settings.ini allows
+	printf '%s\n' '.[dev,check]' $(TORCH) $(LIBTPU) | $(UV) pip compile - --quiet --upgrade --python-version 3.11 \
+		--no-emit-package fastai_xla --no-annotate --custom-compile-command 'make lock' --output-file $(LOCK)
+
 bench: .venv/.dev ## Time a step against hand-written torch_xla loops
 	$(BIN)/python benchmarks/bench.py
 
@@ -86,12 +92,12 @@ $(BIN)/uv:
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet 'uv>=0.13'
 
-.venv/.library: $(METADATA) | $(BIN)/uv
-	$(UV) pip install --python .venv --editable . $(TORCH)
+.venv/.library: $(METADATA) $(LOCK) | $(BIN)/uv
+	$(UV) pip install --python .venv --constraint $(LOCK) --editable .
 	touch $@
 
-.venv/.dev: $(METADATA) | $(BIN)/uv
-	$(UV) pip install --python .venv --editable '.[dev,check]' $(TORCH) $(LIBTPU)
+.venv/.dev: $(METADATA) $(LOCK) | $(BIN)/uv
+	$(UV) pip install --python .venv --constraint $(LOCK) --editable '.[dev,check]'
 	touch $@ .venv/.library
 
 .venv-kaggle/.dev .venv-colab/.dev: .venv-%/.dev: $(METADATA) | $(BIN)/uv
