@@ -13,14 +13,18 @@ LOCK := tools/constraints.txt
 
 # The stacks that the tests run on. Each libtpu is the one that goes with its torch_xla.
 TORCH := torch==2.9.0 torch_xla==2.9.0
-LIBTPU := 'libtpu==0.0.21.*'
+LIBTPU := 'libtpu==0.0.21.1'
 python-kaggle := 3.12
-stack-kaggle := torch==2.8.0 torch_xla==2.8.0 libtpu==0.0.17
+stack-kaggle := torch==2.8.0 torch_xla==2.8.0
+libtpu-kaggle := libtpu==0.0.17
 python-colab := 3.13
 # Colab's image comes with fastai, so it fixes the versions around that too. Kaggle's has none, and gets the newest.
-stack-colab := $(TORCH) $(LIBTPU) fastai==2.8.8 fastcore==2.2.12 fasttransform==0.0.2 plum-dispatch==2.9.0 \
+stack-colab := $(TORCH) fastai==2.8.8 fastcore==2.2.12 fasttransform==0.0.2 plum-dispatch==2.9.0 \
 	fastprogress==1.1.6 cloudpickle==3.1.2 psutil==5.9.5 numpy==2.1.3 pandas==2.2.3 scikit-learn==1.6.1 \
 	ipykernel==6.17.1 ipython==7.34.0 transformers==5.15.0
+libtpu-colab := $(LIBTPU)
+# A package registry may refuse libtpu, and everything but the TPU's compiler works without it.
+OR_GO_ON := || echo "libtpu could not be installed. Whatever needs the TPU's compiler will be skipped."
 
 # uv compiles no bytecode, so let Python keep what it compiles. Every worker imports torch, torch_xla and fastai.
 unexport PYTHONDONTWRITEBYTECODE
@@ -38,23 +42,20 @@ demo: .venv/.library ## Train on scikit-learn's digits, on 8 replicas
 	$(BIN)/python examples/demo.py
 
 test: lint test-notebooks docs test-python ## Everything that CI runs
+	@$(BIN)/python tools/test_notebooks.py --list-skipped
 
-lint: .venv/.dev ## Style, types, and that the notebooks are clean and exported
+lint: .venv/.dev ## Style, types, layers, and that the notebooks are clean and exported
 	$(BIN)/ruff check $(CODE)
 	$(BIN)/ruff format --check $(CODE)
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/python tools/check_notebooks.py
-
-# Each group of notebooks, given as a pattern for their names, runs in one process. The manual's pages share its
-# workers, except the self-test, which needs its own. 50 to 52 put their own methods on `Learner`, and 52 starts XLA, so
-# they run apart from whatever packs a learner.
-NOTEBOOK_GROUPS := '^(?!self_test)\D' '^self_test' '^(?!5[0-2])\d' '^5[0-2]'
 
 # The examples are tiny, so threads and an optimizing compiler cost more time than they save.
 test-notebooks: export OMP_NUM_THREADS := 1
 test-notebooks: export XLA_FLAGS := $(shell cat tests/quick_compile.flags)
 test-notebooks: .venv/.dev ## Run the notebooks' examples
-	printf '%s\0' $(NOTEBOOK_GROUPS) | xargs -0 -n 1 -P 2 $(BIN)/nbdev-test --n-workers 0 --file-re
+	$(BIN)/python tools/test_notebooks.py
 
 test-python: .venv/.dev ## Run pytest, with PYTEST_ARGS
 	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
@@ -71,7 +72,7 @@ format: .venv/.dev ## Format the code, then clean and export the notebooks
 	$(BIN)/nbdev-export
 
 lock: | $(BIN)/uv ## Move .venv's pinned versions to the newest that settings.ini allows
-	printf '%s\n' '.[dev,check]' $(TORCH) $(LIBTPU) | $(UV) pip compile - --quiet --upgrade --python-version 3.11 \
+	printf '%s\n' '.[dev]' $(TORCH) | $(UV) pip compile - --quiet --upgrade --python-version 3.11 \
 		--no-emit-package fastai_xla --no-annotate --custom-compile-command 'make lock' --output-file $(LOCK)
 
 bench: .venv/.dev ## Time a step against hand-written torch_xla loops
@@ -82,7 +83,7 @@ soak: .venv/.dev ## Make many calls in a row, some with faults
 
 # One worker, because several Quartos race for their shared cache and fail with "database is locked".
 docs: .venv/.dev ## Build the manual in _docs, and check it and README.md
-	tools/with_quarto.sh $(BIN)/nbdev-docs --n-workers 1 --file-re '^\D'
+	tools/with_quarto.sh $(BIN)/nbdev-docs --n-workers 1 --path-re '/nbs/(index|api|self_test|guide/|tutorials/)'
 	tools/with_quarto.sh $(BIN)/python tools/check_docs.py
 
 readme: .venv/.dev ## Generate README.md from nbs/index.ipynb
@@ -97,10 +98,12 @@ $(BIN)/uv:
 	touch $@
 
 .venv/.dev: $(METADATA) $(LOCK) | $(BIN)/uv
-	$(UV) pip install --python .venv --constraint $(LOCK) --editable '.[dev,check]'
+	$(UV) pip install --python .venv --constraint $(LOCK) --editable '.[dev]'
+	$(UV) pip install --python .venv $(LIBTPU) $(OR_GO_ON)
 	touch $@ .venv/.library
 
 .venv-kaggle/.dev .venv-colab/.dev: .venv-%/.dev: $(METADATA) | $(BIN)/uv
 	test -x $(@D)/bin/python || PATH="$(PYENV_BINS)$$PATH" $(UV) venv --no-project --python $(python-$*) $(@D)
-	$(UV) pip install --python $(@D) --editable '.[test,check]' $(stack-$*)
+	$(UV) pip install --python $(@D) --editable '.[test]' $(stack-$*)
+	$(UV) pip install --python $(@D) $(libtpu-$*) $(OR_GO_ON)
 	touch $@

@@ -75,7 +75,7 @@ def many_predictions():
 def report_cost():
     def share(learn):
         "Too small to see in the difference of two epochs, so count the clock's uses and time them apart."
-        replica, uses = learn._stepper.replica, []
+        replica, uses = learn._xla_step.replica, []
         learn.fit_one_cycle(1)
         phase = replica.phase
         replica.phase = lambda *args, **kwargs: uses.append(1) or phase(*args, **kwargs)

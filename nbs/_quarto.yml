@@ -1,6 +1,6 @@
 project:
   type: website
-  # The numbered notebooks are the library's source, and stay out of the site.
+  # The other notebooks are the library's source, and stay out of the site.
   render: [index.ipynb, api.ipynb, self_test.ipynb, contributing.md, tutorials/, guide/]
 
 format:

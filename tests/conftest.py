@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import matplotlib
@@ -11,8 +12,8 @@ import process_layout
 import pytest
 import torch
 
-from fastai_xla import launch
 from fastai_xla.all import xla_release
+from fastai_xla.workers import pool
 
 matplotlib.use("Agg")
 torch.set_num_threads(1)
@@ -23,7 +24,7 @@ os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import 
 # XLA:CPU compiles a small model ten times faster when it does not optimize.
 os.environ.setdefault("XLA_FLAGS", " ".join(Path(__file__).with_name("quick_compile.flags").read_text().split()))
 LAYOUTS = {"1": 1, "2": 2, "8": 8, "2 processes": 2, "8 processes": 8}
-THREADS = launch.LAUNCHER
+THREADS = pool.LAUNCHER
 
 
 def pytest_addoption(parser):
@@ -51,6 +52,9 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    if not find_spec("libtpu"):
+        for item in (item for item in items if item.get_closest_marker("libtpu")):
+            item.add_marker(pytest.mark.skip("libtpu, the TPU's compiler, is not installed"))
     items.sort(key=lambda item: ["", *LAYOUTS].index(layout(item)))
 
 
@@ -58,9 +62,9 @@ def pytest_collection_modifyitems(config, items):
 def cores(request, monkeypatch, tmp_path_factory):
     "The `num_cores` to pass. The replicas are threads of one process, as XLA:CPU has them, or processes."
     launcher = process_layout.LAUNCHER if "processes" in request.param else THREADS
-    if launcher != launch.LAUNCHER:
+    if launcher != pool.LAUNCHER:
         xla_release()
-        launch.LAUNCHER = launcher
+        pool.LAUNCHER = launcher
     monkeypatch.setenv(process_layout.STORE, str(tmp_path_factory.getbasetemp() / "gloo-"))
     return LAYOUTS[request.param]
 

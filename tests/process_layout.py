@@ -25,7 +25,7 @@ def main(address, *others):
     import torch_xla.runtime as xr
     from torch_xla._internal import pjrt
 
-    from fastai_xla import worker
+    from fastai_xla.workers import server
 
     def join(local_rank, local_cores):
         rank = host * local_cores + local_rank
@@ -48,4 +48,4 @@ def main(address, *others):
     chips = SimpleNamespace(physical_chip_count=lambda: cores // hosts, configure_multiprocess=join)
     pjrt.plugins = SimpleNamespace(using_dynamic_plugins=lambda: True, default=lambda: chips)
     xm.all_reduce, xm.all_gather = all_reduce, all_gather
-    worker.main(address, *others)
+    server.main(address, *others)

@@ -16,14 +16,16 @@ from fastai.vision.all import *
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastai_xla import data, seeds, tpu_compiler
 from fastai_xla.all import *
 from fastai_xla.check import SIZES, XLACheck, largest_fit, measure
-from fastai_xla.tpu_compiler import GiB, MiB, target
-from fastai_xla.tracer import Tracer
+from fastai_xla.data import sources
+from fastai_xla.options import Options
+from fastai_xla.preflight.client import TracingProcess
+from fastai_xla.preflight.compiler import GiB, MiB, target
+from fastai_xla.util import seeds
 
 
-class Recording(Tracer):
+class KeepsLast(TracingProcess):
     "Keeps its last trace, for a test to look at the programs."
 
     def trace(self, scale):
@@ -36,18 +38,18 @@ class Recording(Tracer):
 
 @pytest.fixture(scope="module")
 def tracer():
-    with Recording() as shared:
+    with KeepsLast() as shared:
         yield shared
 
 
 def trace(tracer, learn, cbs=(), cores=8, sync_bn=False, replay=True):
-    tracer.load(learn, list(cbs), cores, {"sync_bn": sync_bn, "replay": replay})
+    tracer.load(learn, tuple(cbs), Options(cores, sync_bn=sync_bn, replay=replay))
     return tracer.trace(Fraction(1))
 
 
 def check(tracer, learn, tpu="v5e-8", sync_bn=False, replay=True):
-    tracer.load(learn, [], target(tpu).cores, {"sync_bn": sync_bn, "replay": replay})
-    return measure(tracer, target(tpu), data.batch_size(learn.dls.train))
+    tracer.load(learn, (), Options(target(tpu).cores, sync_bn=sync_bn, replay=replay))
+    return measure(tracer, target(tpu), sources.batch_size(learn.dls.train))
 
 
 def learner(model, shape=(32,), bs=8, valid=True, **kwargs):
@@ -81,6 +83,7 @@ def vision():
     return learner(model, (3, 8, 8), metrics=accuracy)
 
 
+@pytest.mark.libtpu
 def test_a_replayed_vision_step_compiles(tracer):
     result = check(tracer, vision())
     assert_healthy(result)
@@ -89,6 +92,7 @@ def test_a_replayed_vision_step_compiles(tracer):
     assert all_reduces(tracer.text("validation")) == 0
 
 
+@pytest.mark.libtpu
 def test_a_traced_bf16_step_with_sync_bn_compiles(tracer):
     result = check(tracer, vision().to_bf16(), sync_bn=True, replay=False)
     assert_healthy(result)
@@ -96,6 +100,7 @@ def test_a_traced_bf16_step_with_sync_bn_compiles(tracer):
     assert all_reduces(tracer.text()) == 2 + 4  # the mean and the variance, forward and backward
 
 
+@pytest.mark.libtpu
 def test_a_tabular_step_compiles(tracer):
     df = pd.DataFrame({"kind": list("abcd") * 16, "size": np.arange(64.0), "y": ["no", "yes"] * 32})
     dls = TabularDataLoaders.from_df(
@@ -111,6 +116,7 @@ def texts(lengths):
     return Datasets(rows, [[ItemGetter(0)], [ItemGetter(1)]], splits=[range(len(rows)), range(4)])
 
 
+@pytest.mark.libtpu
 def test_the_text_classifier_compiles_at_its_longest_padded_batch(tracer):
     pad = partial(pad_input_chunk, seq_len=2)
     dls = texts([2] * 99 + [5]).dataloaders(bs=4, dl_type=SortedDL, before_batch=pad, num_workers=0)
@@ -120,6 +126,7 @@ def test_the_text_classifier_compiles_at_its_longest_padded_batch(tracer):
     assert re.search(r"%arg\d+: tensor<4x8xi64>", tracer.text())  # three chunks of two, padded to four
 
 
+@pytest.mark.libtpu
 def test_a_language_model_compiles(tracer):
     dl = LMDataLoader(L(torch.randint(2, 20, (40,)) for _ in range(4)), bs=4, seq_len=3, num_workers=0)
     model = get_language_model(AWD_LSTM, 20, config={**awd_lstm_lm_config, "emb_sz": 8, "n_hid": 8, "n_layers": 1})
@@ -127,6 +134,7 @@ def test_a_language_model_compiles(tracer):
 
 
 @pytest.mark.parametrize("tpu", ["v6e-8", "v4-8"])
+@pytest.mark.libtpu
 def test_the_all_reduce_compiles_for_the_other_slices(tracer, tpu):
     assert_healthy(check(tracer, learner(mlp(), valid=False), tpu))
     assert f"dense<{1 / target(tpu).cores:e}>" in tracer.text()  # the gradients are averaged over its cores
@@ -135,6 +143,7 @@ def test_the_all_reduce_compiles_for_the_other_slices(tracer, tpu):
 # What is counted
 
 
+@pytest.mark.libtpu
 def test_memory_and_operations_match_a_count_by_hand(tracer):
     width, bs = 2048, 64
     result = check(tracer, learner(mlp(nn.Linear(width, width), width=width), bs=bs), "v6e-1")
@@ -196,6 +205,7 @@ def peak_memory(tracer):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{tracer._process.pid}/status").read_text())[1])
 
 
+@pytest.mark.libtpu
 def test_a_step_too_large_for_the_chip_and_for_this_machine_is_a_result(tracer):
     result = check(tracer, learner(mlp(Attend(2048), Peek()), bs=8192, valid=False))  # 128 GiB a square
     assert not result.fits and result.memory > result.capacity
@@ -203,6 +213,7 @@ def test_a_step_too_large_for_the_chip_and_for_this_machine_is_a_result(tracer):
     assert peak_memory(tracer) < 4 * GiB
 
 
+@pytest.mark.libtpu
 def test_reads_and_fallbacks_are_named_with_their_lines(tracer):
     class Show(Callback):
         def after_batch(self):
@@ -240,6 +251,7 @@ def test_another_batch_size_reaches_both_steps(tracer):
 
 
 @pytest.mark.full
+@pytest.mark.libtpu
 def test_the_call_finds_a_batch_size_and_changes_nothing(tmp_path, monkeypatch):
     class SavesAtOnce(Callback):
         def before_fit(self):
@@ -247,7 +259,7 @@ def test_the_call_finds_a_batch_size_and_changes_nothing(tmp_path, monkeypatch):
             self.learn.export()
 
     def state():
-        shuffles = [data.shuffle_state(dl) for dl in learn.dls.loaders]
+        shuffles = [sources.shuffle_state(dl) for dl in learn.dls.loaders]
         weights = pickle.dumps({name: t.tolist() for name, t in learn.model.state_dict().items()})
         return weights, shuffles, seeds.get_state(), [dict(vars(cb)) for cb in (*learn.cbs, extra)], dict(os.environ)
 
@@ -293,7 +305,7 @@ def test_an_error_in_the_step_is_raised_and_the_tracer_goes_on(tracer):
 
 
 def test_a_tracer_that_is_killed_is_reported():
-    with Tracer() as tracer, pytest.raises(XLAWorkerError, match="SIGKILL.*memory"):
+    with TracingProcess() as tracer, pytest.raises(XLAWorkerError, match="SIGKILL.*memory"):
         tracer._process.send_signal(signal.SIGKILL)
         trace(tracer, learner(mlp()))
 
@@ -306,7 +318,7 @@ def test_bad_arguments_are_refused_before_any_process_starts(monkeypatch):
     with pytest.raises(TypeError, match="`cbs` holds a str"):
         learn.xla_check(cbs="MixUp")
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    monkeypatch.setattr(tpu_compiler, "find_spec", lambda name: None)
+    monkeypatch.setattr("fastai_xla.preflight.compiler.find_spec", lambda name: None)
     with pytest.raises(RuntimeError, match="needs libtpu"):
         learn.xla_check()
 

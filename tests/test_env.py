@@ -7,9 +7,13 @@ import sys
 
 import pytest
 
-from fastai_xla import env, install
-from fastai_xla.env import CPU, Hardware, check_chips_free, hardware, in_process_env, resolve_cores, worker_env
+from fastai_xla import install
 from fastai_xla.install import check_install, explain_start_failure, xla_info
+from fastai_xla.tpu import chips as holders
+from fastai_xla.tpu.chips import check_chips_free
+from fastai_xla.tpu.hardware import CPU, Hardware, hardware, resolve_cores
+from fastai_xla.tpu.packages import installed
+from fastai_xla.tpu.variables import in_process_env, worker_env
 
 PCI_IDS = {"v2": "0x0027", "v3": "0x0027", "v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f"}
 V5E_8 = Hardware("TPU", "TPU v5e-8", 8, 1)
@@ -48,8 +52,8 @@ class Machine:
 
     def __init__(self, root, patch):
         self.root, self.patch = root, patch
-        patch.setattr(env, "PCI_DEVICES", root / "pci")
-        patch.setattr(env, "PROC", root / "proc")
+        patch.setattr("fastai_xla.tpu.hardware.PCI_DEVICES", root / "pci")
+        patch.setattr(holders, "PROC", root / "proc")
         for name in list(os.environ):
             if name.startswith(("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_", "FASTAI_XLA_")):
                 patch.delenv(name)
@@ -163,7 +167,7 @@ def test_tpu_workers_keep_the_other_presets_and_ours_stay_unchanged(machine):
 
 def test_the_compile_cache_is_keyed_by_version_and_can_be_moved(machine):
     machine.set(XDG_CACHE_HOME="/cache")
-    expected = f"/cache/fastai_xla/v5e-8-torch_xla-{env.installed('torch_xla')}-libtpu-"
+    expected = f"/cache/fastai_xla/v5e-8-torch_xla-{installed('torch_xla')}-libtpu-"
     assert worker_env(V5E_8, 8)["FASTAI_XLA_CACHE"].startswith(expected)
     machine.set(FASTAI_XLA_CACHE="/mine")
     assert worker_env(V5E_8, 8)["FASTAI_XLA_CACHE"] == "/mine"
@@ -358,4 +362,4 @@ def test_xla_info_prints_every_problem_and_raises_none(machine, capsys):
 def test_looking_imports_no_framework():
     code = "import sys; from fastai_xla.install import xla_info; xla_info(); print(*sys.modules)"
     words = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()[-1].split()
-    assert "fastai_xla.env" in words and not {"torch", "torch_xla", "fastai", "libtpu"} & set(words)
+    assert "fastai_xla.tpu.hardware" in words and not {"torch", "torch_xla", "fastai", "libtpu"} & set(words)

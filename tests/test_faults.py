@@ -9,7 +9,7 @@ import time
 import psutil
 from helpers import *
 
-from fastai_xla.channel import Board
+from fastai_xla.workers.board import Board
 
 BOTH = on(2, full=["2 processes"])
 DATA = dict(shuffle=False, train=6 * BS, valid=200)
@@ -262,7 +262,7 @@ def test_a_long_compile_that_a_read_starts_is_not_a_fault(cores, monkeypatch):
         Path("armed").touch()
         length, seconds = 200, 0
         while rank() == 1 and seconds < 6:
-            total = Unrolled(length)(torch.ones(4, 4, device=learn._stepper.replica.device)).sum()
+            total = Unrolled(length)(torch.ones(4, 4, device=learn._xla_step.replica.device)).sum()
             began = time.monotonic()
             assert total.item() == 16
             length, seconds = length * 3 // 2, time.monotonic() - began
@@ -285,10 +285,10 @@ def test_the_workers_exit_when_the_notebook_is_killed(processes, tmp_path):
     command = script(f"""
         import process_layout
         from helpers import *
-        from fastai_xla import launch
+        from fastai_xla.workers import pool
 
         os.environ[process_layout.STORE] = "{tmp_path}/gloo-"
-        launch.LAUNCHER = process_layout.LAUNCHER if {processes} else launch.LAUNCHER
+        pool.LAUNCHER = process_layout.LAUNCHER if {processes} else pool.LAUNCHER
         learner(2).xla_fit(10_000, cbs=Callback(after_epoch=lambda cb: Path("training").touch()), num_cores=2)
     """)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as notebook:
@@ -323,7 +323,9 @@ def test_a_post_is_never_read_half_written():
     "That would look like a core that has been stuck since the machine started."
     board = Board()
     board.post(0, "device")
-    writer = f"from fastai_xla.channel import Board; b = Board({board.fd})\nfor _ in range(10**6): b.post(0, 'device')"
+    writer = (
+        f"from fastai_xla.workers.board import Board; b = Board({board.fd})\nfor _ in range(10**6): b.post(0, 'device')"
+    )
     phases = set()
     with subprocess.Popen([sys.executable, "-c", writer], pass_fds=[board.fd]) as process:
         while process.poll() is None:

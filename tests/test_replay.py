@@ -157,16 +157,17 @@ def test_weights_are_updated_in_place(cores):
     "The old weights' memory goes to the new ones, so a graph's input cannot be read after the step."
 
     def donated(learn):
-        from fastai_xla import xlac
+        import torch_xla
 
-        run, taken = xlac.run_graph, []
-        xlac.run_graph = lambda key, inputs: taken.append(list(inputs)) or run(key, inputs)
+        graphs = learn._xla_step.replica.graphs
+        run, taken = graphs.run_graph, []
+        graphs.run_graph = lambda key, inputs: taken.append(list(inputs)) or run(key, inputs)
         try:
             learn.fit(1)
         finally:
-            xlac.run_graph = run
+            graphs.run_graph = run
         old = [t for t in taken[5] if t.shape == (16, 64)]  # the weights, and Adam's two averages
-        return [t.shape for t in old], [xlac.C._unsafe_buffer_pointer(t) for t in old]
+        return [t.shape for t in old], [torch_xla._XLAC._unsafe_buffer_pointer(t) for t in old]
 
     with pytest.raises(XLAWorkerError, match="(?i)donated|deleted"):
         learner(dls=LONG).xla_run(donated, num_cores=cores)
@@ -214,15 +215,15 @@ def test_the_host_works_ahead_of_the_device(cores, case, each_step):
     "A traced step waits for the last one only once it is traced. A replayed one does not, unless it needs much memory."
 
     def waits(learn, steps):
-        from fastai_xla import xlac
+        from fastai_xla.backend import private
 
-        wait, seen = xlac.wait, []
+        wait, seen = private.wait, []
         learn.dls = loaders(train=steps * BS, valid=1)
-        xlac.wait = lambda device: seen.append(1) or wait(device)
+        private.wait = lambda device: seen.append(1) or wait(device)
         try:
             learn.fit(1)
         finally:
-            xlac.wait = wait
+            private.wait = wait
         return len(seen)
 
     def added_by_16_steps(learn):

@@ -2,7 +2,7 @@
 
 from helpers import *
 
-from fastai_xla.stats import LARGE_GRAPH
+from fastai_xla.util.stats import LARGE_GRAPH
 
 pytestmark = on(1)
 LONG = dict(train=16 * BS)

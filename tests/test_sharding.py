@@ -8,8 +8,9 @@ from fastai.data.load import DataLoader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_xla import seeds, sharding
-from fastai_xla.batches import Loaders
+from fastai_xla.data import indices
+from fastai_xla.data.batches import Loaders
+from fastai_xla.util import seeds
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 sizes = given(st.integers(1, 300), st.integers(1, 12), st.integers(1, 9), st.booleans())
@@ -74,6 +75,6 @@ def test_validation_has_each_item_once_in_order(make, items, bs, cores, shuffle)
 @seeded
 @given(st.integers(1, 5000), st.integers(1, 64), st.data())
 def test_padding_never_shortens_and_has_few_lengths(top, bottom, data):
-    lengths = sharding.ladder(top, bottom)
+    lengths = indices.ladder(top, bottom)
     length = data.draw(st.integers(1, top))
-    assert len(lengths) <= 7 and length <= sharding.rung(length, lengths) <= top
+    assert len(lengths) <= 7 and length <= indices.rung(length, lengths) <= top

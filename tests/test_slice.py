@@ -6,9 +6,9 @@ from helpers import *
 HOST = """
 import process_layout
 from helpers import *
-from fastai_xla import launch
+from fastai_xla.workers import pool
 
-launch.LAUNCHER = process_layout.LAUNCHER
+pool.LAUNCHER = process_layout.LAUNCHER
 
 
 def make(cores, seed=0, **dls):

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fastai_xla import tpu_compiler
-from fastai_xla.tpu_compiler import CHIPS, GiB, MiB, compile_for, donate, target
+from fastai_xla.preflight.compiler import CHIPS, GiB, MiB, compile_for, donate, target
 
 V5E_8 = target("v5e-8")
 
@@ -39,6 +38,7 @@ def gram_sums(rows):
 
 
 @pytest.mark.parametrize("tpu", CHIPS.values(), ids=CHIPS)
+@pytest.mark.libtpu
 def test_capacity_is_where_the_compiler_gives_up(tpu):
     under, over = compile_for(tpu, [doubling(tpu.capacity // MiB + margin) for margin in (-32, 32)])
     assert under.fits and under.memory == pytest.approx(tpu.capacity - 32 * MiB, abs=4 * MiB)
@@ -46,6 +46,7 @@ def test_capacity_is_where_the_compiler_gives_up(tpu):
     assert over.memory == pytest.approx(tpu.capacity + 32 * MiB, abs=8 * MiB)
 
 
+@pytest.mark.libtpu
 def test_memory_counts_outputs_and_scratch():
     programs = [doubling(10 * 1024, False), doubling(40 * 1024, False), gram_sums(2**15), gram_sums(2**17)]
     results = compile_for(V5E_8, programs)
@@ -80,6 +81,7 @@ def traced():
     return json.loads(subprocess.check_output([sys.executable, "-c", TRACE], env=environment))
 
 
+@pytest.mark.libtpu
 def test_a_torch_xla_step_with_an_all_reduce_compiles(traced):
     text, bytecode, _ = traced
     assert "stablehlo.all_reduce" in text
@@ -96,6 +98,7 @@ def test_torch_xla_on_the_cpu_does_not_load_libtpu(traced):
     assert traced[2] is False
 
 
+@pytest.mark.libtpu
 def test_the_program_is_compiled_for_every_replica():
     program = b"""func.func @main(%x: tensor<128xf32>) -> tensor<1024xf32> {
       %0 = "stablehlo.all_gather"(%x) <{all_gather_dim = 0 : i64,
@@ -116,6 +119,7 @@ def test_donate_marks_only_the_chosen_arguments_of_main():
     assert donate(text, [10]) == text.replace("<i32>", "<i32> {jax.buffer_donor = true}")
 
 
+@pytest.mark.libtpu
 def test_no_file_is_left_and_a_platforms_presets_are_ignored(tmp_path, monkeypatch):
     def libtpu_files():
         return {p: p.lstat().st_mtime_ns for p in [*Path("/tmp").glob("*tpu_*"), *Path("/tmp").glob("tpu_logs/*")]}
@@ -129,6 +133,7 @@ def test_no_file_is_left_and_a_platforms_presets_are_ignored(tmp_path, monkeypat
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.libtpu
 def test_a_bad_program_raises_the_compilers_message():
     with pytest.raises(RuntimeError, match="(?s)could not compile for a v5e-8.*nonsense"):
         compile_for(V5E_8, [b"nonsense"])
@@ -137,6 +142,7 @@ def test_a_bad_program_raises_the_compilers_message():
 def test_a_compiler_that_is_killed_is_reported(tmp_path, monkeypatch):
     (python := tmp_path / "python").write_text("#!/bin/sh\necho last words >&2\nkill -9 $$\n")
     python.chmod(0o755)
+    monkeypatch.setenv("TPU_LIBRARY_PATH", str(tmp_path / "never loaded.so"))
     monkeypatch.setattr(sys, "executable", str(python))
     with pytest.raises(RuntimeError, match="(?s)status -9.*memory.*last words"):
         compile_for(V5E_8, [doubling(1)])
@@ -144,7 +150,7 @@ def test_a_compiler_that_is_killed_is_reported(tmp_path, monkeypatch):
 
 def test_missing_libtpu_gives_the_pip_command(monkeypatch):
     monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    monkeypatch.setattr(tpu_compiler, "find_spec", lambda name: None)
+    monkeypatch.setattr("fastai_xla.preflight.compiler.find_spec", lambda name: None)
     with pytest.raises(RuntimeError, match="pip install .*libtpu=="):
         compile_for(V5E_8, [doubling(1)])
 

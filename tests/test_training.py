@@ -194,7 +194,8 @@ def test_bad_calls_are_refused_and_change_nothing(monkeypatch):
     learn.model[0].rows = (i for i in range(3))
     assert_refused(learn, pickle.PicklingError, r"learn\.model.*rows` \(a generator\)")
 
-    from fastai_xla import env, install
+    from fastai_xla import install
+    from fastai_xla.tpu import hardware
 
     xla_release()
     versions = install.versions()
@@ -202,5 +203,5 @@ def test_bad_calls_are_refused_and_change_nothing(monkeypatch):
     assert_refused(learner(), RuntimeError, r"(?s)torch_xla is not installed.*pip install torch==")
     monkeypatch.setattr(install, "versions", lambda: versions | {"torch_xla": "2.7.0"})
     assert_refused(learner(), RuntimeError, r"(?s)torch_xla 2.7.0 needs torch 2.7.*pip install")
-    monkeypatch.setattr(env, "hardware", lambda: env.Hardware("TPU", "TPU v5e-8", 8, 1))
+    monkeypatch.setattr(env, "hardware", lambda: hardware.Hardware("TPU", "TPU v5e-8", 8, 1))
     assert_refused(learner(), ValueError, "has 8 cores", num_cores=4)

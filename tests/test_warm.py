@@ -3,7 +3,7 @@
 import psutil
 from helpers import *
 
-from fastai_xla import calls, env
+from fastai_xla import calls
 
 
 def pid(learn):
@@ -194,34 +194,3 @@ def test_a_change_of_precision_reaches_the_workers_and_is_compiled():
         learner(2).xla_run(lambda learn: torch_xla.backends.set_mat_mul_precision("high"), num_cores=2)
         assert learner(2).xla_run(fit, num_cores=2) == ("high", True)
     """)
-
-
-@pytest.fixture
-def disk_cache(monkeypatch, tmp_path):
-    "The folder that workers on XLA:CPU are now given for compiled graphs, as those on a TPU are."
-    folder, usual = tmp_path / "cache", env.worker_env
-    monkeypatch.setattr(env, "worker_env", lambda *args: usual(*args) | {"FASTAI_XLA_CACHE": str(folder)})
-    return folder
-
-
-@on(1, full=["2 processes"])
-def test_graphs_are_kept_on_disk_and_found_by_new_workers(cores, disk_cache):
-    "XLA:CPU cannot load the files that it finds, and compiles again, as a TPU would for a damaged one."
-
-    def found(learn):
-        import torch_xla.debug.metrics as met
-
-        return sum(met.counter_value(f"PersistentCache{name}") or 0 for name in ("Hit", "DeserializeFailure"))
-
-    both(cores, "fit", 1)
-    assert {path.parent.name for path in disk_cache.glob("*/*")} == {f"{i}-of-{cores}" for i in range(cores)}
-    xla_release()
-    assert both(cores, "fit", 1).xla_run(found, num_cores=cores) >= 2  # training and validation
-
-
-@on(1)
-@full
-def test_a_cache_folder_that_cannot_be_made_costs_only_the_cache(cores, disk_cache, capsys):
-    disk_cache.write_text("a file is in the way")
-    both(cores, "fit", 1)
-    assert "Set `FASTAI_XLA_CACHE` to a folder" in capsys.readouterr().out

@@ -30,7 +30,7 @@ def dead_links() -> Iterator[str]:
 
 def lost_messages() -> Iterator[str]:
     "Troubleshooting's headings quote the library, with … for what varies, up to its section on other libraries."
-    nodes = (node for module in ROOT.glob("fastai_xla/*.py") for node in ast.walk(ast.parse(module.read_text())))
+    nodes = (node for module in ROOT.glob("fastai_xla/**/*.py") for node in ast.walk(ast.parse(module.read_text())))
     strings = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
     ours = (ROOT / "nbs/guide/troubleshooting.md").read_text().partition("\n## From ")[0]
     for message in re.findall(r"^### `(.+)`$", ours, flags=re.MULTILINE):
