@@ -59,21 +59,19 @@ def test_the_classifier(cores, exports):
     exports(learn)
 
 
+def pretrained_bert():
+    "A tiny BERT, loaded as users load theirs."
+    from transformers import AutoModelForSequenceClassification, BertConfig, BertForSequenceClassification
+
+    sizes = dict(vocab_size=20, hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8)
+    config = BertConfig(**sizes, num_labels=3, hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    BertForSequenceClassification(config).save_pretrained("bert")
+    return AutoModelForSequenceClassification.from_pretrained("bert")
+
+
 class Bert(Module):
     def __init__(self):
-        from transformers import BertConfig, BertForSequenceClassification
-
-        quiet = dict(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
-        config = BertConfig(
-            vocab_size=20,
-            hidden_size=8,
-            num_hidden_layers=1,
-            num_attention_heads=2,
-            intermediate_size=8,
-            num_labels=3,
-            **quiet,
-        )
-        self.bert = BertForSequenceClassification(config)
+        self.bert = pretrained_bert()
 
     def forward(self, inputs):
         return self.bert(**inputs).logits
@@ -91,6 +89,58 @@ def bert_learner(cores, lengths, model=Bert):
         torch.utils.data.DataLoader(part, 16 // cores, collate_fn=pad_to_longest) for part in (items, items[::9])
     )
     return Learner(DataLoaders(train, valid), model(), nn.BCEWithLogitsLoss(), opt_func=SGD, metrics=accuracy_multi)
+
+
+class LoraBert(Bert):
+    def __init__(self):
+        from peft import LoraConfig, get_peft_model
+
+        self.bert = get_peft_model(pretrained_bert(), LoraConfig(r=2, task_type="SEQ_CLS"))
+
+
+class Teachers(Callback):
+    "Holds one model from the notebook, and copies another on the device."
+
+    def __init__(self):
+        self.teacher = pretrained_bert()
+
+    def before_epoch(self):
+        self.modes = [model.train().eval().training for model in (self.teacher, deepcopy(self.model))]
+
+
+def hub_kernels(learn):
+    models = [m for m in (*learn.model.modules(), learn.teachers.teacher) if hasattr(m, "use_kernels")]
+    return [(type(m), m.use_kernels, sorted(vars(m))) for m in models]
+
+
+@pytest.mark.parametrize("model", [Bert, *in_full(LoraBert)])
+def test_a_pretrained_transformer_trains_and_comes_back_as_it_was(cores, model):
+    plain, learn = (bert_learner(n, [5] * 32, model).add_cb(Teachers()) for n in (1, cores))
+
+    def fit_and_export(learn):
+        learn.fit(1, 0.1)
+        learn.dls.new_empty = DataLoaders  # fastai cannot empty PyTorch's loaders
+        learn.export()
+        del learn.dls.new_empty
+
+    plain.fit(1, 0.1)
+    learn.xla_run(fit_and_export, num_cores=cores)
+    assert_same_training(learn, plain)
+    assert learn.teachers.modes == [False, False]
+    assert hub_kernels(learn) == hub_kernels(load_learner("export.pkl")) == hub_kernels(plain)
+
+
+@full
+def test_a_pretrained_transformer_in_this_process():
+    run_script("""
+        from test_text import *
+
+        plain, learn = (bert_learner(1, [5] * 32).add_cb(Teachers()) for _ in range(2))
+        plain.fit(1, 0.1)
+        learn.to_xla(2).fit(1, 0.1)
+        assert_same_training(learn.from_xla(), plain)
+        assert hub_kernels(learn) == hub_kernels(plain)
+    """)
 
 
 @full

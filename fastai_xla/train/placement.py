@@ -28,6 +28,7 @@ from fastai_xla.overrides import optimizers
 from fastai_xla.overrides.batchnorm import BATCH_NORMS, BatchNormOnXLA
 from fastai_xla.overrides.losses import unmixed
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
+from fastai_xla.overrides.transformers import skip_hub_kernels
 from fastai_xla.replay.effects import NOT_MODEL
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
@@ -71,6 +72,7 @@ class Placement:
     def to_device(self) -> None:
         "Move whatever is not there yet."
         replica = self.replica
+        skip_hub_kernels()
         moving = [t for t in self._tensors() if t.device.type != "xla"]
         if any(map(nn.parameter.is_lazy, moving)):
             raise ValueError(
