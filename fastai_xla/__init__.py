@@ -9,6 +9,7 @@ Modules:
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
+- `fastai_xla.data.errors`: Say which item could not be loaded, and from which file.
 - `fastai_xla.data.feed`: Load and transform batches outside the training process.
 - `fastai_xla.data.indices`: Which items each core reads. Integers only.
 - `fastai_xla.data.padding`: Bring batches of text to a few lengths, without changing what the model computes.

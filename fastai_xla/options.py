@@ -25,6 +25,8 @@ class Options:
     start_method: str = "fork"
     sync_bn: bool = False
     replay: bool = True
+    fast_images: bool = True
+    steps_per_epoch: int | None = None
 
     def __post_init__(self) -> None:
         if self.start_method not in (methods := multiprocessing.get_all_start_methods()):

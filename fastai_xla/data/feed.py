@@ -26,7 +26,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,6 +35,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
+from fastai_xla.data.errors import LoadError, failure
 from fastai_xla.data.sources import TEXT_ORDER, Job, Source, is_language_model, set_text_order, text_order
 from fastai_xla.util import memory
 from fastai_xla.util.channel import Channel
@@ -84,8 +84,8 @@ def _work(source: Source, index: int, channel: Channel) -> None:
                 channel.send(packer.packed())
     except EOFError:
         pass
-    except BaseException:
-        channel.send(traceback.format_exc())
+    except BaseException as error:
+        channel.send(str(error if isinstance(error, LoadError) else failure("A batch", error)))
 
 
 def load_here(source: Source, jobs: list[Job]) -> Iterator[Any]:
@@ -160,9 +160,7 @@ class Feed:
                 code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if self.workers.pop(pid, None) else 0
             raise RuntimeError(f"A loader process {ending(code)}.{memory.diagnose(code=code)}") from None
         if isinstance(message, str):
-            raise RuntimeError(
-                f"Loading a batch failed: {message.strip().splitlines()[-1]}\n\nIn the loader process:\n{message}"
-            )
+            raise LoadError(message)
         batch, warned = unpacker(message).load()
         for warning in warned:
             if warning not in self._shown:

@@ -32,7 +32,7 @@ from fastai.data.load import DataLoader
 from torch.utils.data import BatchSampler, IterableDataset
 from torch.utils.data import DataLoader as TorchLoader
 
-from fastai_xla.data import indices
+from fastai_xla.data import errors, indices
 from fastai_xla.util import seeds, trees
 
 # %% ../../nbs/data/sources.ipynb #e15aabd2
@@ -142,13 +142,19 @@ class FastaiSource(Source):
         return order if dl.prebatched else indices.batches(order, dl.bs, dl.drop_last), _loader_seed()
 
     def items(self, idxs: Sequence[Any]) -> list[Any]:
-        return [item for item in map(self.dl.do_item, idxs) if item is not None]
+        return [item for item in map(self.item, idxs) if item is not None]
+
+    def item(self, index: object) -> Any:
+        with errors.loading_item(self.dl.dataset, index):
+            return self.dl.do_item(index)
 
     def load(self, idxs: Any) -> Any:
-        items = self.items([idxs] if self.dl.prebatched else idxs)
-        if not items:
-            raise ValueError("Every item of a batch raised `SkipItemException`. Remove those items from the dataset.")
-        return self.dl.after_batch(self.dl.do_batch(items[0] if self.dl.prebatched else items))
+        idxs = [idxs] if self.dl.prebatched else idxs
+        items = self.items(idxs)
+        with errors.loading_batch(self.dl.dataset, idxs, items):
+            if not items:
+                raise ValueError("Every item raised `SkipItemException`. Remove those items from the dataset.")
+            return self.dl.after_batch(self.dl.do_batch(items[0] if self.dl.prebatched else items))
 
     def start_worker(self, index: int) -> None:
         self.dl.wif()
@@ -177,11 +183,26 @@ class TorchSource(Source):
         return list(self.dl.batch_sampler), seed
 
     def items(self, idxs: Sequence[Any]) -> list[Any]:
-        many = getattr(self.dl.dataset, "__getitems__", None)
-        return many(list(idxs)) if many else [self.dl.dataset[i] for i in idxs]
+        dataset = self.dl.dataset
+        if not getattr(dataset, "__getitems__", None):
+            return [self.item(i) for i in idxs]
+        with errors.loading_batch(dataset, idxs, []):
+            try:
+                return dataset.__getitems__(list(idxs))  # type: ignore[no-any-return]
+            except Exception:
+                for index in idxs:  # to find the one at fault
+                    with errors.loading_item(dataset, index):
+                        dataset.__getitems__([index])
+                raise
+
+    def item(self, index: object) -> Any:
+        with errors.loading_item(self.dl.dataset, index):
+            return self.dl.dataset[index]
 
     def load(self, idxs: Any) -> Any:
-        return self.dl.collate_fn(self.items(idxs))
+        items = self.items(idxs)
+        with errors.loading_batch(self.dl.dataset, idxs, items):
+            return self.dl.collate_fn(items)
 
     def start_worker(self, index: int) -> None:
         if self.dl.worker_init_fn:
