@@ -10,14 +10,13 @@ __all__ = []
 
 # %% ../../nbs/util/mixins.ipynb #dd3f22e5
 import types
-from typing import Any
 
 # %% ../../nbs/util/mixins.ipynb #0d716a6b
-def _reduce_without_mixin(self: Any, protocol: int) -> Any:
+def _reduce_without_mixin(self: object, protocol: int) -> tuple[object, ...]:
     return object.__new__, (type(self).__bases__[1],), self.__getstate__()
 
 
-def add_mixin(obj: Any, mixin: type, **attributes: Any) -> None:
+def add_mixin(obj: object, mixin: type, **attributes: object) -> None:
     "Put `mixin`, and class `attributes`, ahead of the class of `obj`."
     cls = type(obj)
     space = {**attributes, "__reduce_ex__": _reduce_without_mixin, "__module__": __name__}
@@ -26,6 +25,7 @@ def add_mixin(obj: Any, mixin: type, **attributes: Any) -> None:
     )
 
 
-def remove_mixin(obj: Any) -> None:
+def remove_mixin(obj: object) -> None:
+    "Undo `add_mixin`."
     if vars(type(obj)).get("__reduce_ex__") is _reduce_without_mixin:
         object.__setattr__(obj, "__class__", type(obj).__bases__[1])
