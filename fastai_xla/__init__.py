@@ -14,6 +14,7 @@ Modules:
 - `fastai_xla.data.indices`: Which items each core reads. Integers only.
 - `fastai_xla.data.padding`: Bring batches of text to a few lengths, without changing what the model computes.
 - `fastai_xla.data.sources`: Turn a loader into one core's list of batches to load, keeping the loader's own behaviour.
+- `fastai_xla.faults`: Turn what went wrong on a core into an error that says what to do.
 - `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
 - `fastai_xla.learner`: fastai's methods, on every core.
@@ -32,8 +33,10 @@ Modules:
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
 - `fastai_xla.replay.effects`: Watch one step closely: what stops the device, and whether the step's Python matters.
 - `fastai_xla.replay.graph`: Trace a step until it is stable, then run its compiled graph on new inputs.
-- `fastai_xla.tpu.chips`: Which processes hold the TPU.
-- `fastai_xla.tpu.hardware`: What this machine has, and the variables that torch_xla needs to use it.
+- `fastai_xla.report`: Where the last run's time went, and what to change.
+- `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.
+- `fastai_xla.tpu.hardware`: What this machine has, and how many cores a run can use.
+- `fastai_xla.tpu.lowering`: Where torch_xla treats an operation differently on a TPU and on XLA:CPU.
 - `fastai_xla.tpu.variables`: The environment that torch_xla needs to use the hardware.
 - `fastai_xla.train.agreement`: Keep every core's copy of the model the same.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
@@ -50,12 +53,14 @@ Modules:
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
 - `fastai_xla.workers.arena`: The shared memory in which a call travels.
+- `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
 - `fastai_xla.workers.board`: What each replica is doing, for the notebook to see.
 - `fastai_xla.workers.parcel`: Pack a learner whole, and bring what a worker did to it back into the same objects.
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
 - `fastai_xla.workers.progress`: fastai's bars and the workers' output, shown once, in the notebook.
 - `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves calls.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
+- `fastai_xla.workers.start`: Hear at once of a process that could not open its chip.
 - `fastai_xla.workers.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one."""
 
 __version__ = "0.1.0"

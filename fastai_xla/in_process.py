@@ -22,6 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from fastai.learner import Learner
 from fastcore.basics import patch
 
@@ -31,7 +32,8 @@ from fastai_xla.install import check_install
 from fastai_xla.options import Options
 from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.train import loop
-from fastai_xla.workers.progress import show_compile, tell
+from fastai_xla.workers.bars import suited_to_output
+from fastai_xla.workers.progress import show_compile, tell, warn
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -64,6 +66,17 @@ class _Link:
         "The learner is the user's own, so it has the epoch already."
 
 
+def _check_float32(replica: "Replica") -> None:
+    "torch_xla reads its variables for bfloat16 once, so only a tensor can tell whether it has seen one."
+    fine = torch.full((2,), 1 + 2**-20, dtype=torch.float32, device="cpu")
+    if not torch.equal(replica.fetch(replica.upload([fine]))[0], fine):
+        raise RuntimeError(
+            "XLA started in this process with `XLA_USE_BF16` or `XLA_DOWNCAST_BF16` set, so it would keep the weights "
+            "in bfloat16, where small updates are lost. Remove the variable, restart the kernel, and call "
+            "`learn.to_bf16()`, which keeps them in float32."
+        )
+
+
 class _Runtime:
     "XLA starts once in a process, with one number of devices."
 
@@ -74,19 +87,22 @@ class _Runtime:
 
     @classmethod
     def start(cls, num_cores: int | None) -> "Replica":
+        for text in variables.ignored_settings():
+            warn(text)
         if cls.replica is None:
             cls.hw = hw = hardware.hardware()
             cores = hardware.resolve_cores(num_cores, hw)
             check_install(hw)
             changes = variables.in_process_env(hw, cores)
             if "torch_xla" not in sys.modules:
-                chips.check_chips_free(hw)
+                chips.Wait().until_free(hw)
             for name, value in changes.items():
                 os.environ.pop(name, None)
                 os.environ.update({} if value is None else {name: value})
             from fastai_xla.backend import spawn
 
             cls.replica = spawn.start_here(cls.link, spmd=cores != 1)
+        _check_float32(cls.replica)
         if num_cores is not None and hardware.resolve_cores(num_cores, cls.hw) != cls.replica.shards:
             raise RuntimeError(
                 f"XLA is running in this process on {cls.replica.shards} device(s), and cannot change to {num_cores}. "
@@ -118,14 +134,22 @@ class _InProcess(loop.OnXLA):
         from fastai_xla.backend.replica import watch_compiles
 
         def show(seconds: float) -> None:
-            if seconds >= 1 and "progress" in vars(self):
-                show_compile(vars(self.progress).get("pbar"), seconds)
+            if seconds >= 1:
+                show_compile(getattr(getattr(self, "progress", None), "pbar", None), seconds)
 
         watch_compiles(show, until=done)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
-        with self._running():
+        with self._running(), suited_to_output():
             super().fit(*args, **kwargs)
+
+    def tta(self, *args: object, **kwargs: object) -> object:
+        with suited_to_output():
+            return super().tta(*args, **kwargs)
+
+    def _do_epoch_validate(self, *args: object, **kwargs: object) -> None:
+        with suited_to_output():
+            super()._do_epoch_validate(*args, **kwargs)
 
     def all_batches(self) -> None:
         with self._running():

@@ -4,9 +4,6 @@ torch_xla and torchvision are each built against one release of torch. torch_xla
 break the set without a warning, and the next import ends in `undefined symbol`. These checks read package metadata
 only, so they work when importing does not.
 
-The command keeps a supported torch, the largest download. Failing that it keeps a supported torch_xla. On a TPU it
-also asks for the libtpu that goes with that torch_xla.
-
 Metadata can look right while the files are not, as after an interrupted install or with builds from two sources.
 Then the workers' last words say what happened."""
 
@@ -53,7 +50,10 @@ def _torchvision_for(torch: tuple[int, ...]) -> tuple[int, ...]:
 
 # %% ../nbs/install.ipynb #036aa18b
 def pip_command(found: Versions, tpu: bool) -> str:
-    "The command that turns `found` into a matching set."
+    """The command that turns `found` into a matching set.
+
+    It keeps a supported torch, the largest download, or failing that a supported torch_xla. For a `tpu` it also asks
+    for the libtpu that goes with that torch_xla."""
     torch, xla = _release(found["torch"]), _release(found["torch_xla"])
     if torch[:2] not in SERIES:
         torch = (*(xla[:2] if xla[:2] in SERIES else max(SERIES)), 0)
@@ -111,10 +111,16 @@ _WRONG_DRIVER = ("pjrt api version", "pjrt_api size", "unexpected pjrt_")
 _WRONG_BUILD = ("undefined symbol", "torchvision::nms", "no module named '_xlac'", "no module named 'torch_xla'")
 
 
+def says_busy(output: str) -> bool:
+    "Whether a worker's error `output` says that its chip was taken."
+    text = output.lower()
+    return any(sign in text for sign in _BUSY) or ("open(/dev/accel" in text and "operation not permitted" in text)
+
+
 def explain_start_failure(stderr: str) -> str | None:
     "The cause and remedy of a known failure to start, from a worker's error output."
     text, found = stderr.lower(), versions()
-    if any(sign in text for sign in _BUSY) or ("open(/dev/accel" in text and "operation not permitted" in text):
+    if says_busy(stderr):
         return (
             "Another process holds the TPU, and a chip serves one process at a time. Shut down other notebooks that "
             "use it, or restart this kernel if it has used an XLA device, JAX or TensorFlow."

@@ -1,4 +1,5 @@
-"""`make soak`: many calls in a row, some cold and some with a fault. Fails on a hang, a crash or a leak."""
+"""`make soak`: many calls in a row, some cold and some with a fault. Fails on a hang, a crash or a leak,
+and on an error that comes late."""
 
 import argparse
 import faulthandler
@@ -18,10 +19,50 @@ FAULTS = {
 EVENTS = ("before_fit", "before_train", "after_pred", "before_step", "after_batch", "before_validate", "after_epoch")
 
 
+PROMPT = 10  # seconds from a fault to its error
+
+
+def strike(fault, *args):
+    Path("struck").write_text(str(time.time()))
+    fault(*args)
+
+
+def delay():
+    "The seconds since the last fault."
+    return time.time() - float(Path("struck").read_text())
+
+
 def planted(draw, cores):
     "A callback that fails on one core, and the error that it must give."
     (fault, error), core, notebook = FAULTS[draw.choice(sorted(FAULTS))], draw.randrange(cores), os.getpid()
-    return Callback(**{draw.choice(EVENTS): lambda cb: rank() == core and fault(notebook)}), error
+    return Callback(**{draw.choice(EVENTS): lambda cb: rank() == core and strike(fault, notebook)}), error
+
+
+def stall(cores, limit=4):
+    "The seconds by which the error for a stuck core comes after its limit."
+    learn = learner(cores)
+    learn.xla_fit(1, num_cores=cores)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(XLAWorkerError, match="Core 1 has made no progress"):
+        patch.setenv("FASTAI_XLA_TIMEOUT", str(limit))
+        learn.xla_fit(1, cbs=Callback(after_train=lambda cb: rank() == 1 and strike(time.sleep, 600)), num_cores=cores)
+    return delay() - limit
+
+
+def orphan(cores):
+    "The seconds that workers outlive a notebook that is killed."
+    command = script(f"""
+        from helpers import *
+
+        learner({cores}).xla_fit(10_000, cbs=Callback(after_epoch=lambda cb: Path("on").touch()), num_cores={cores})
+    """)
+    Path("on").unlink(missing_ok=True)
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as notebook:
+        try:
+            wait_until(Path("on").exists)
+        finally:
+            strike(notebook.kill)
+    wait_until(lambda: not descendants())
+    return delay()
 
 
 def soak(cores, calls, draw):
@@ -29,7 +70,7 @@ def soak(cores, calls, draw):
     kinds = ["cold", "fault"] * (calls // 10)
     kinds += ["warm"] * (calls - len(kinds))
     draw.shuffle(kinds)
-    descriptors, workers, slowest = me.num_fds(), set(), 0.0
+    descriptors, workers, slowest, delays = me.num_fds(), set(), 0.0, []
     for kind in kinds:
         faulthandler.dump_traceback_later(180, exit=True)  # a hang
         started = time.monotonic()
@@ -37,6 +78,7 @@ def soak(cores, calls, draw):
             cb, error = planted(draw, cores)
             with pytest.raises(error):
                 learn.xla_fit(1, cbs=cb, num_cores=cores)
+            delays.append(delay())
             assert not descendants() and me.num_fds() == descriptors
         else:
             if kind == "cold":
@@ -48,10 +90,14 @@ def soak(cores, calls, draw):
         slowest = max(slowest, time.monotonic() - started)
     xla_release()
     assert not descendants() and me.num_fds() == descriptors
+    faulthandler.dump_traceback_later(360, exit=True)
+    delays += [stall(cores), orphan(cores)] if cores > 1 else [orphan(cores)]
+    assert max(delays) < PROMPT, delays
     processes, held = zip(*workers, strict=True)
     assert len(set(processes)) == 1 and max(held) - min(held) <= 2 * cores, workers
     return (
         f"{cores} replicas: {dict(Counter(kinds))} in {time.monotonic() - began:.0f} s, the slowest {slowest:.0f} s. "
+        f"Every fault was handled within {max(delays):.1f} s. "
         f"Between calls, {processes[0]} processes with {min(held)} to {max(held)} descriptors; none at the end."
     )
 
@@ -63,6 +109,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["STARTED_BY"] = f"soak {os.getpid()}"
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)  # for the script that imports `helpers`
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
     with tempfile.TemporaryDirectory() as folder, open(os.devnull, "w") as nowhere:
         os.chdir(folder)

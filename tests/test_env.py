@@ -1,9 +1,11 @@
 """Hardware detection, the workers' environment and the installation checks, on fake sysfs and /proc trees."""
 
+import errno
 import json
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,8 +14,7 @@ from fastai_xla.install import check_install, explain_start_failure, xla_info
 from fastai_xla.tpu import chips as holders
 from fastai_xla.tpu.chips import check_chips_free
 from fastai_xla.tpu.hardware import CPU, Hardware, hardware, resolve_cores
-from fastai_xla.tpu.packages import installed
-from fastai_xla.tpu.variables import in_process_env, worker_env
+from fastai_xla.tpu.variables import ignored_settings, in_process_env, worker_env
 
 PCI_IDS = {"v2": "0x0027", "v3": "0x0027", "v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f"}
 V5E_8 = Hardware("TPU", "TPU v5e-8", 8, 1)
@@ -54,8 +55,9 @@ class Machine:
         self.root, self.patch = root, patch
         patch.setattr("fastai_xla.tpu.hardware.PCI_DEVICES", root / "pci")
         patch.setattr(holders, "PROC", root / "proc")
+        patch.setattr(holders, "VFIO", root / "vfio")
         for name in list(os.environ):
-            if name.startswith(("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_", "FASTAI_XLA_")):
+            if name.startswith(("TPU_", "CLOUD_TPU_", "PJRT_", "XLA_", "LIBTPU_", "FASTAI_XLA_")):
                 patch.delenv(name)
         self.set(TPU_SKIP_MDS_QUERY="1")
         self.add_device("nic", device="0x0042")
@@ -76,11 +78,10 @@ class Machine:
         self.set(**dict(variables))
         return hardware()
 
-    def add_process(self, pid, holds, session=1):
+    def add_process(self, pid, holds):
         (folder := self.root / "proc" / str(pid) / "fd").mkdir(parents=True)
         (folder / "0").symlink_to("/dev/null")
         (folder / "7").symlink_to(holds)
-        (folder.parent / "stat").write_text(f"{pid} (odd) name 1) S 1 {pid} {session} 0 -1")
         (folder.parent / "cmdline").write_text("python\0train.py\0")
 
     def install(self, torch="2.9.0", torchvision="0.24.0", torch_xla="2.9.0", libtpu="0.0.21"):
@@ -145,11 +146,11 @@ def test_a_slice_of_unknown_size_takes_any_whole_number_of_hosts(machine):
 
 
 def test_cpu_workers(machine):
-    machine.set(RANK="1", WORLD_SIZE="2", XLA_USE_SPMD="1", XLA_THREAD_POOL_SIZE="2", FASTAI_XLA_CACHE="/c", MINE="x")
+    machine.set(RANK="1", WORLD_SIZE="2", XLA_USE_SPMD="1", XLA_THREAD_POOL_SIZE="2", MINE="x")
     eight = worker_env(CPU, 8)
     wanted = dict(PJRT_DEVICE="CPU", CPU_NUM_DEVICES="8", XLA_THREAD_POOL_SIZE="8", XLA_ENABLE_PARAM_ALIASING="0")
     assert eight.items() >= {**wanted, "MPLBACKEND": "Agg", "MINE": "x"}.items()
-    assert not eight.keys() & {"RANK", "WORLD_SIZE", "XLA_USE_SPMD", "FASTAI_XLA_CACHE"}
+    assert not eight.keys() & {"RANK", "WORLD_SIZE", "XLA_USE_SPMD"}
     assert "XLA_ENABLE_PARAM_ALIASING" not in worker_env(CPU, 1)
 
 
@@ -165,12 +166,39 @@ def test_tpu_workers_keep_the_other_presets_and_ours_stay_unchanged(machine):
     assert worker_env(hw, 8)["TPU_PROCESS_ADDRESSES"] == "localhost:9000,localhost:9001"
 
 
-def test_the_compile_cache_is_keyed_by_version_and_can_be_moved(machine):
-    machine.set(XDG_CACHE_HOME="/cache")
-    expected = f"/cache/fastai_xla/v5e-8-torch_xla-{installed('torch_xla')}-libtpu-"
-    assert worker_env(V5E_8, 8)["FASTAI_XLA_CACHE"].startswith(expected)
+def test_no_compile_cache_is_set_up(machine):
+    plain = worker_env(V5E_8, 8)
     machine.set(FASTAI_XLA_CACHE="/mine")
-    assert worker_env(V5E_8, 8)["FASTAI_XLA_CACHE"] == "/mine"
+    assert worker_env(V5E_8, 8) == plain | {"FASTAI_XLA_CACHE": "/mine"}
+    assert not [name for name in plain if "XLA" in name and "CACHE" in name]
+
+
+BARRIER = "xla_tpu_use_enhanced_launch_barrier"
+
+
+@pytest.mark.parametrize("environment", [worker_env, in_process_env])
+@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ("", []),
+        (f" --{BARRIER}=true", []),  # as `import jax` leaves it
+        (f"--a=1 --{BARRIER} --b --{BARRIER}=1 -{BARRIER}=true", ["--a=1", "--b"]),
+        (f"--no{BARRIER} --{BARRIER}_timeout=5", [f"--{BARRIER}_timeout=5"]),
+    ],
+)
+def test_the_launch_barrier_is_off_and_other_flags_stay(machine, environment, count, flags, kept):
+    hw = machine.add_tpu("v5e", 8, KAGGLE | {"LIBTPU_INIT_ARGS": flags})
+    assert environment(hw, count)["LIBTPU_INIT_ARGS"].split() == [*kept, f"--{BARRIER}=false"]
+
+
+@pytest.mark.parametrize("name", ["XLA_USE_BF16", "XLA_DOWNCAST_BF16"])
+@pytest.mark.parametrize(("value", "on"), [("1", True), ("true", True), ("2", True), ("0", False), ("false", False)])
+def test_the_variables_for_bfloat16_reach_no_run(machine, name, value, on):
+    machine.set(**{name: value})
+    for hw in (CPU, V5E_8):
+        assert name not in worker_env(hw, 8) and in_process_env(hw, 8)[name] is None
+    assert [name in text and "to_bf16()" in text for text in ignored_settings()] == [True] * on
 
 
 @pytest.mark.parametrize("environment", [worker_env, in_process_env])
@@ -275,20 +303,65 @@ def test_the_process_that_holds_a_chip_is_named(machine, chip):
         check_chips_free(V5E_8)
 
 
-def test_holding_a_chip_ourselves_asks_for_a_restart(machine):
+@pytest.fixture
+def clock(monkeypatch):
+    "The time of a wait for chips, which passes only in its pauses. Each pause calls `clock.then`."
+
+    def sleep(seconds):
+        clock.now += seconds
+        clock.then()
+
+    clock = SimpleNamespace(now=0.0, sleep=sleep, monotonic=lambda: clock.now, then=lambda: None)
+    monkeypatch.setattr(holders, "time", clock)
+    return clock
+
+
+def test_holding_a_chip_ourselves_asks_for_a_restart(machine, clock):
     machine.add_process(os.getpid(), "/dev/vfio/0")
     with pytest.raises(RuntimeError, match="This process.*Restart the kernel"):
-        check_chips_free(V5E_8, own_session=99)
+        holders.Wait().until_free(V5E_8)
+    assert not clock.now
 
 
-def test_only_strangers_with_a_chip_count(machine):
-    machine.add_process(4_200_001, "/dev/vfio/0", session=77)
+def test_only_processes_with_a_chip_count(machine):
     machine.add_process(4_200_002, "/dev/vfio/vfio")
     (machine.root / "proc" / "4200003").mkdir()  # It ended during the search
-    check_chips_free(V5E_8, own_session=77)
+    check_chips_free(V5E_8)
+    machine.add_process(4_200_001, "/dev/vfio/0")
     check_chips_free(CPU)
     with pytest.raises(RuntimeError, match="kill 4200001$"):
-        check_chips_free(V5E_8, own_session=78)
+        check_chips_free(V5E_8)
+
+
+def test_a_holder_is_waited_for_with_one_line(machine, clock, capsys):
+    machine.add_process(4_200_001, "/dev/vfio/0")
+    clock.then = lambda: clock.now == 30 and (machine.root / "proc/4200001/fd/7").unlink()
+    holders.Wait().until_free(V5E_8)
+    (line,) = capsys.readouterr().out.splitlines()
+    assert clock.now == 30 and "busy (held by pid 4200001)" in line and "up to 60 s" in line
+    holders.Wait().until_free(V5E_8)
+    assert clock.now == 30 and not capsys.readouterr().out
+
+
+def test_a_holder_that_stays_is_an_error(machine, clock):
+    machine.add_process(4_200_001, "/dev/accel0")
+    with pytest.raises(RuntimeError, match="kill 4200001$"):
+        holders.Wait().until_free(V5E_8)
+    assert clock.now == holders.PATIENCE
+
+
+@pytest.mark.parametrize(("error", "seconds", "waited"), [("EBUSY", 20, 20), ("EBUSY", 999, 60), ("EACCES", 999, 0)])
+def test_a_chip_that_is_busy_with_no_holder_is_waited_for(machine, clock, monkeypatch, error, seconds, waited):
+    def open_chip(path, flags):
+        if clock.now < seconds:
+            raise OSError(getattr(errno, error), error)
+        return os.open(path, flags)
+
+    (machine.root / "vfio").mkdir()
+    (machine.root / "vfio/0").touch()
+    monkeypatch.setattr(holders, "os", SimpleNamespace(**vars(os) | {"open": open_chip}))
+    holders.Wait().until_free(V5E_8)
+    assert clock.now == waited
 
 
 @pytest.mark.parametrize(

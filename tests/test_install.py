@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -40,7 +41,12 @@ def test_install_beside_this_torch(source, tmp_path):
     (packages / "platform.pth").write_text(sysconfig.get_path("purelib"))  # as on Kaggle, torch is there already
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "./copy")
-        (what,) = Path().glob("*.whl")
+        (what,) = Path().glob("fastai_xla-*.whl")
+        sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("fastai_xla/**/*.py")}
+        with zipfile.ZipFile(what) as wheel:
+            shipped = {name for name in wheel.namelist() if ".dist-info/" not in name}
+        assert shipped == sources | {"fastai_xla/py.typed"}
+        assert all(str(Path(name).with_name("__init__.py")) in shipped for name in shipped)
     else:
         for arguments in (["init"], ["add", "."], ["-c", "user.name=test", "-c", "user.email=", "commit", "-m", "."]):
             run("git", *arguments, cwd="copy")

@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 from contextlib import ExitStack
 from fractions import Fraction
-from typing import Any, Self
+from typing import Self
 
 from fastai.callback.core import Callback
 from fastai.learner import Learner
@@ -70,7 +70,7 @@ class TracingProcess:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         self._resources.close()
 
     def load(self, learn: Learner, cbs: tuple[Callback, ...], options: Options) -> None:

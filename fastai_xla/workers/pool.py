@@ -1,5 +1,8 @@
 """Start the workers, keep them between calls, and watch them during one.
 
+A `Pool` is the notebook's side of the workers. One thread listens to their messages, their output and their ends, so
+the first fault on any core is raised while the others are still waiting for it.
+
 The workers connect to a Unix socket with a random, abstract name, which takes connections from the launcher's
 session only."""
 
@@ -11,6 +14,7 @@ __all__ = []
 # %% ../../nbs/workers/pool.ipynb #5c2d1ed5
 import codecs
 import os
+import pickle
 import secrets
 import selectors
 import signal
@@ -22,7 +26,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO
 
 from fastai_xla import faults
 from fastai_xla.util.channel import Channel
@@ -32,7 +36,7 @@ from fastai_xla.workers import stalls
 from fastai_xla.workers.arena import Arena
 from fastai_xla.workers.board import Board
 from fastai_xla.workers.progress import Display
-from fastai_xla.workers.surroundings import import_folder
+from fastai_xla.workers.surroundings import Surroundings, import_folder
 
 # %% ../../nbs/workers/pool.ipynb #7a39d420
 LAUNCHER = "from fastai_xla.workers.server import main"
@@ -52,7 +56,7 @@ class Core:
 class Outcome:
     "What a call has sent back so far."
 
-    state: list[Any] | None = None  # of the last finished epoch, and in the end with the result
+    state: list[pickle.PickleBuffer] | None = None  # of the last finished epoch, and in the end with the result
     stats: dict[int, Stats] = field(default_factory=dict)
 
 
@@ -86,6 +90,7 @@ class Pool:
                 interpreter(LAUNCHER, arguments, env=self.environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             )
             self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
+            assert self.launcher.stdout and self.launcher.stderr
             self._follow(self.launcher.stdout, lambda text: self._display.output(-1, "stdout", text))
             self._follow(self.launcher.stderr, self._keep_stderr)
             self._resources = stack.pop_all()
@@ -114,14 +119,15 @@ class Pool:
             if time.monotonic() - began > limit:
                 raise faults.XLAWorkerError(
                     f"The workers did not start in {limit:.0f} s. On a pod slice, run the script on every host. "
-                    "To wait longer, set `os.environ['FASTAI_XLA_TIMEOUT']` to more seconds.",
+                    f"If they are only slow, {stalls.longer_than(limit)}",
                     None,
                     self.stderr[-3000:],
                 )
 
-    def run(self, around: Any, packed: list[Any], outcome: Outcome) -> None:
+    def run(self, around: Surroundings, packed: list[pickle.PickleBuffer], display: Display, outcome: Outcome) -> None:
         "Run one call on every core, filling in `outcome` as it goes."
-        self._outcome, self.calls, self.stderr, limit = outcome, self.calls + 1, "", stalls.timeout()
+        self._display, self._outcome = display, outcome
+        self.calls, self.stderr, limit = self.calls + 1, "", stalls.timeout()
         slots = self.arena.store([buffer.raw() for buffer in packed])
         for rank, core in self.cores.items():
             self.board.post(rank, "cores")
@@ -145,7 +151,7 @@ class Pool:
             key.data()
         return bool(ready)
 
-    def _follow(self, pipe: Any, take: Callable[[str], None]) -> None:
+    def _follow(self, pipe: IO[bytes], take: Callable[[str], None]) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
         def read() -> None:
@@ -170,7 +176,7 @@ class Pool:
                 return
         sock.close()
 
-    def _send(self, core: Core, message: Any) -> None:
+    def _send(self, core: Core, message: object) -> None:
         with suppress(OSError):  # its channel's end says that it has died
             core.channel.send(message)
 
@@ -199,6 +205,8 @@ class Pool:
                 self._scratch.append(args[0])
             case "error":
                 raise faults.raised(rank, *args)
+            case "start failed":
+                raise faults.not_started(*args)
             case "exits":
                 self._exits = args[0]
             case _:

@@ -1,6 +1,7 @@
 """fastai's bars and the workers' output, shown once, in the notebook.
 
-fastai's callbacks draw on a `RemoteBar`, which passes each call on. `Output` does the same for what is printed.
+In a worker, fastai's callbacks draw on a `RemoteBar`, which passes each call on to the notebook's `Display`. `Output`
+does the same for what is printed.
 
 When every core prints the same thing, as `EarlyStoppingCallback` does, it is shown once. A warning is shown once in
 a call, whichever cores, threads and loader processes give it."""
@@ -19,13 +20,15 @@ import threading
 import time
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, TextIO
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import TextIO
 
 import fastai.callback.progress
-from fastprogress.fastprogress import format_time
+from fastprogress.fastprogress import ProgressBar, format_time
 
+from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.util.stats import ADVICE
+from fastai_xla.workers.bars import suited_to_output
 
 Send = Callable[..., None]
 
@@ -35,7 +38,9 @@ class RemoteBar:
 
     _ids = itertools.count()
 
-    def __init__(self, send: Send, kind: str, gen: Any, parent: "RemoteBar | None" = None, leave: bool = True) -> None:
+    def __init__(
+        self, send: Send, kind: str, gen: Sized, parent: "RemoteBar | None" = None, leave: bool = True
+    ) -> None:
         self.send, self.id, self.comment, self._sent = send, next(self._ids), "", 0.0
         self.total, self.is_master = _length(gen), kind == "master"
         send("new_bar", self.id, kind, self.total, parent and parent.id, leave)
@@ -54,18 +59,18 @@ class RemoteBar:
     def on_iter_end(self) -> None:
         self.send("call_bar", self.id, "on_iter_end", (), {})
 
-    def write(self, *args: Any, **kwargs: Any) -> None:
+    def write(self, *args: object, **kwargs: object) -> None:
         self.send("call_bar", self.id, "write", args, kwargs)
 
-    def update_graph(self, graphs: Any, *bounds: Any) -> None:
+    def update_graph(self, graphs: Iterable[Iterable[Iterable[float]]], *bounds: Iterable[float] | None) -> None:
         numbers = [[list(map(float, axis)) for axis in graph] for graph in graphs]
         self.send("call_bar", self.id, "update_graph", (numbers, *[b and tuple(map(float, b)) for b in bounds]), {})
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
 
 
-def _length(gen: Any) -> int:
+def _length(gen: Sized) -> int:
     try:
         return len(gen)
     except TypeError:  # the pass explains that it needs a length
@@ -98,15 +103,20 @@ class Output(io.TextIOBase):
         return os.fdopen(1, "w", buffering=1, closefd=False)
 
 # %% ../../nbs/workers/progress.ipynb #552ab161
+def warn(text: str) -> None:
+    "Give a warning that is the library's own, and so has no line."
+    warnings.warn_explicit(text, UserWarning, "fastai_xla", 0, module="fastai_xla")
+
+
 def tell(kind: str, text: str) -> None:
     "Show a finding as a warning, and any other notice as a line of text."
-    if kind in ADVICE:
-        warnings.warn_explicit(text, UserWarning, "fastai_xla", 0, module="fastai_xla")
-    else:
+    if kind not in ADVICE:
         print(text)
+    elif falls_back_on_tpu(text):
+        warn(text)
 
 
-def show_compile(bar: Any, seconds: float) -> None:
+def show_compile(bar: ProgressBar | None, seconds: float) -> None:
     "Say on `bar` that the step has been compiling for `seconds`."
     if bar is not None and bar.last_v is not None:
         comment, bar.comment, bar.last_t = bar.comment, f"compiling {format_time(seconds)}", time.time()
@@ -118,8 +128,8 @@ class Display:
     "Shows one call. Each method takes the message of its name, after the rank of its sender."
 
     def __init__(self) -> None:
-        self.bars: dict[int, Any] = {}
-        self.current: Any = None  # the bar of the pass under way
+        self.bars: dict[int, ProgressBar] = {}
+        self.current: ProgressBar | None = None  # the bar of the pass under way
         self._told: set[str] = set()
         self._warned: set[str] = set()
         self._printed: Counter[tuple[int, str]] = Counter()
@@ -144,10 +154,12 @@ class Display:
 
     def new_bar(self, rank: int, key: int, kind: str, total: int, parent: int | None, leave: bool) -> None:
         bars = fastai.callback.progress  # looked up now, as fastai does: users replace them
-        if kind == "master":
-            self.bars[key] = bars.master_bar(range(total))
-        else:
-            self.current = self.bars[key] = bars.progress_bar(range(total), parent=self.bars.get(parent), leave=leave)  # type: ignore[arg-type]
+        with suited_to_output():
+            if kind == "master":
+                self.bars[key] = bars.master_bar(range(total))
+            else:
+                above = None if parent is None else self.bars.get(parent)
+                self.current = self.bars[key] = bars.progress_bar(range(total), parent=above, leave=leave)
 
     def move_bar(self, rank: int, key: int, value: int, total: int, comment: str) -> None:
         bar = self.bars[key]
@@ -155,7 +167,7 @@ class Display:
             bar.total, bar.comment, bar.wait_for = total, comment, 1  # the worker has spaced the updates already
         bar.update(value)
 
-    def call_bar(self, rank: int, key: int, method: str, args: Any, kwargs: Any) -> None:
+    def call_bar(self, rank: int, key: int, method: str, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         getattr(self.bars[key], method)(*args, **kwargs)
 
     def compiling(self, seconds: float) -> None:

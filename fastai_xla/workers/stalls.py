@@ -28,6 +28,11 @@ def timeout() -> float:
     return seconds
 
 
+def longer_than(seconds: float) -> str:
+    "The remedy for a limit of `seconds` that was too short."
+    return f"allow more seconds: `os.environ['FASTAI_XLA_TIMEOUT'] = '{max(3600, round(2 * seconds))}'`."
+
+
 def stuck_core(
     phases: dict[int, tuple[str, float]], collectives: dict[int, int], limit: float, other_hosts: bool
 ) -> int | None:
@@ -52,6 +57,6 @@ def stalled(core: int, phase: str, seconds: float, thread: int, dump: str) -> XL
         "data": "has had no batch from its loader",
     }.get(phase, "and every other core of this host have waited, for the device or another host,")
     stacks = re.findall(rf"hread 0x0*{thread:x} .*\n(?:  .*\n)*", dump)
-    remedy = "If it is only slow, set `os.environ['FASTAI_XLA_TIMEOUT']` to more seconds."
+    remedy = f"If it is only slow, {longer_than(seconds)}"
     message = f"Core {core} {what} for {seconds:.0f} s. {remedy}"
     return XLAWorkerError(message, core, f"T{stacks[-1]}" if stacks else "")
