@@ -98,5 +98,8 @@ def ending(code: int) -> str:
 
 def describe(error: BaseException) -> tuple[str, str]:
     "The headline and the traceback of `error`, which may not survive pickling itself."
+    if getattr(error, "stands_alone", False):  # its message has all the frames that matter
+        headline, _, frames = str(error).partition("\n\n")
+        return f"{type(error).__name__}: {headline}", frames
     summary = "".join(traceback.format_exception_only(error)).strip()
     return summary.partition("\n\n")[0], "".join(traceback.format_exception(error))
