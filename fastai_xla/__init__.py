@@ -25,6 +25,7 @@ Modules:
 - `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
+- `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
 - `fastai_xla.overrides.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
 - `fastai_xla.overrides.transformers`: Keep transformers from looking for kernels that XLA does not have.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.

@@ -50,6 +50,12 @@ class Turns:
             self._lock.acquire()
             seeds.set_state(state)
 
+    @contextmanager
+    def back(self) -> Iterator[None]:
+        "Take a turn for the block, while `away`."
+        with self._lock:
+            yield
+
     def meet(self) -> None:
         "Wait for all the others. Call it while `away`."
         self._barrier.wait()

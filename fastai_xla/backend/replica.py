@@ -16,7 +16,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -168,6 +168,10 @@ class Replica:
         else:
             with self.phase("cores"), self.turns.away(), self.phase(name, claim=False):
                 yield
+
+    def working(self) -> AbstractContextManager[None]:
+        "Inside `waiting`, a block that uses the device or talks to the other cores."
+        return self.turns.back() if self.turns else nullcontext()
 
     # The device
 
