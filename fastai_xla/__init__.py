@@ -5,6 +5,7 @@ Modules:
 - `fastai_xla.all`: `from fastai_xla.all import *` is the whole public interface.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
+- `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
 - `fastai_xla.backend.replica`: The `Replica`: one core's device, collectives and clock. The training code knows torch_xla through it alone.
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.
@@ -21,10 +22,14 @@ Modules:
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
 - `fastai_xla.overrides.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
+- `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
+- `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.overrides.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
 - `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
+- `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
+- `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
 - `fastai_xla.overrides.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
 - `fastai_xla.overrides.transformers`: Keep transformers from looking for kernels that XLA does not have.
@@ -49,6 +54,7 @@ Modules:
 - `fastai_xla.util.memory`: Tell from a failure whether memory ran out, and what to do about it.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
 - `fastai_xla.util.objects`: Find what a learner holds, and tell whether it has changed.
+- `fastai_xla.util.parametrized`: Send a module that has parametrizations to another process.
 - `fastai_xla.util.pickling`: cloudpickle, with tensors sent as raw memory.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.

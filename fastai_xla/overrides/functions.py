@@ -13,7 +13,52 @@ __all__ = []
 
 # %% ../../nbs/overrides/functions.ipynb #e6b14d91
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastai_xla.overrides import embeddings, resizing, sequences
+
+# %% ../../nbs/overrides/functions.ipynb #ec04ed36
+def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
+    others = [d for d in range(v.ndim) if dim == -1 or d != dim % v.ndim]  # here -1 stands for the whole tensor
+    squares = v.float().square()
+    return (v * (g * (squares.sum(others, keepdim=True) if others else squares).rsqrt())).to(v.dtype)
+
+
+def _with_own_index(
+    func: Callable[..., Tensor], input: Tensor, dim: int, index: Tensor, *args: object, **kwargs: object
+) -> Tensor:
+    "torch_xla aborts if the index is one of several results of an operation, such as `sort`, `topk` or `max`."
+    return func(input, dim, index if index.is_cpu else index + 0, *args, **kwargs)
+
+
+_INDEXING = [
+    getattr(owner, name)
+    for name in ("index_select", "index_add", "index_add_", "index_copy", "index_copy_", "index_fill", "index_fill_")
+    for owner in (torch, Tensor)
+    if hasattr(owner, name)
+]
+
+
+def _vdot(input: Tensor, other: Tensor, **kwargs: Tensor) -> Tensor:
+    return torch.dot(input.conj(), other, **kwargs)
+
 # %% ../../nbs/overrides/functions.ipynb #05873317
-REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {}
+REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+    F.interpolate: resizing.interpolate,
+    F.adaptive_avg_pool1d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool1d, 1),
+    F.adaptive_avg_pool2d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool2d, 2),
+    F.adaptive_avg_pool3d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool3d, 3),
+    F.embedding: embeddings.embedding,
+    F.embedding_bag: embeddings.embedding_bag,
+    torch._pack_padded_sequence: sequences.pack_padded,
+    torch._pad_packed_sequence: sequences.pad_packed,
+    **{layer: partial(sequences.recurrent, layer) for layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
+    **{func: partial(_with_own_index, func) for func in _INDEXING},
+    torch._weight_norm: _weight_norm,
+    torch.vdot: _vdot,
+}

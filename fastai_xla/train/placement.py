@@ -25,6 +25,8 @@ from torch import Tensor, nn
 from fastai_xla.data.batches import FLOAT64
 from fastai_xla.overrides import optimizers
 from fastai_xla.overrides.batchnorm import BATCH_NORMS, BatchNormOnXLA
+from fastai_xla.overrides.checkpointing import hook_checkpoint
+from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.overrides.transformers import skip_hub_kernels
@@ -46,6 +48,14 @@ def swap_in(t: Tensor, value: Tensor, grad: Tensor | None = None) -> None:
         t._backward_hooks = hooks  # registers them anew
 
 # %% ../../nbs/train/placement.ipynb #728103cc
+def _mixin_for(module: nn.Module) -> type | None:
+    if isinstance(module, BATCH_NORMS):
+        return BatchNormOnXLA
+    if needs_whole_batch(module):
+        return EmbeddingOnXLA
+    return TextClassifierOnXLA if is_text_classifier(module) else None
+
+
 class Placement:
     """Keeps the model, the loss and the optimizer of `learn` on the device of `replica`.
 
@@ -76,6 +86,7 @@ class Placement:
         "Move whatever is not there yet."
         replica = self.replica
         skip_hub_kernels()
+        hook_checkpoint()
         moving = [t for t in self._tensors() if t.device.type != "xla"]
         if any(map(nn.parameter.is_lazy, moving)):
             raise ValueError(
@@ -90,14 +101,13 @@ class Placement:
         for t, value in zip(moving, replica.upload(list(map(ready, moving))), strict=True):
             if isinstance(t, nn.Parameter) or t.dtype == torch.float64:
                 self._origins[id(t)] = t, t.device, t.dtype
-            grad = t.grad if t.is_leaf else None
+            grad = t.grad.to_dense() if t.is_leaf and t.grad is not None else None
             if grad is not None and not grad.any():
                 self.zeroed.add(id(t))
                 grad = None
             swap_in(t, value, None if grad is None else replica.upload([ready(grad)])[0])
         for module in self.learn.model.modules():
-            if id(module) not in self._with_mixin and (isinstance(module, BATCH_NORMS) or is_text_classifier(module)):
-                mixin = BatchNormOnXLA if isinstance(module, BATCH_NORMS) else TextClassifierOnXLA
+            if id(module) not in self._with_mixin and (mixin := _mixin_for(module)):
                 add_mixin(module, mixin, replica=replica, sync=self.sync_bn or isinstance(module, nn.SyncBatchNorm))
                 self._with_mixin[id(module)] = module
         dls = self.learn.dls
