@@ -159,6 +159,16 @@ def test_an_index_from_sort_or_max(cores):
     assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"chosen": Chosen(4, 4)}, rows(4))))
 
 
+def test_slices_that_start_before_the_beginning(cores):
+    class Last(nn.Linear):
+        def forward(self, x):
+            out = super().forward(x)
+            out[..., -9:1] = 2 * out[:, None, -7:, :1][:, 0]
+            return torch.cat([out[:, -3:, -5:], out[..., :-9]], 2)
+
+    assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"last": Last(4, 4)}, rows(2, 4))))
+
+
 # Parametrizations
 
 

@@ -1,6 +1,9 @@
 """Text: batches of many lengths, a few graphs, and the results of plain fastai."""
 
+from unittest import mock
+
 from fastai.text.all import *
+from fastai.text.models import core as text_models
 from helpers import *
 
 SMALL = dict(emb_sz=8, n_hid=8, n_layers=2)
@@ -43,20 +46,58 @@ def test_the_language_model(cores, exports):
     exports(learn)
 
 
-def test_the_classifier(cores, exports):
-    def make(cores):
-        dls, config = texts(cores, 11, False, seq_len=3), awd_lstm_clas_config | SMALL
-        set_seed(0)
-        options = dict(pretrained=False, drop_mult=NO_DROPOUT, lin_ftrs=[8], ps=[0], metrics=accuracy, opt_func=SGD)
-        return text_classifier_learner(dls, AWD_LSTM, 3, config, **options)
+def classifier(cores, longest=11, seq_len=3):
+    dls, config = texts(cores, longest, False, seq_len), awd_lstm_clas_config | SMALL
+    set_seed(0)
+    options = dict(pretrained=False, drop_mult=NO_DROPOUT, lin_ftrs=[8], ps=[0], metrics=accuracy, opt_func=SGD)
+    return text_classifier_learner(dls, AWD_LSTM, seq_len, config, **options)
 
+
+def test_the_classifier(cores, exports):
     learn = both(
-        cores, "fit_one_cycle", 2, 1e-2, make=make, options=dict(sync_bn=True, cbs=(seen := LoaderProcesses()))
+        cores, "fit_one_cycle", 2, 1e-2, make=classifier, options=dict(sync_bn=True, cbs=(seen := LoaderProcesses()))
     )
     seen.assert_same_each_epoch()
     assert isinstance(learn.dls.train, SortedDL) and training_graphs(learn) <= 8
+    assert not any("classifier" in note for note in learn.xla_report().notes)
     assert_close(learn.xla_get_preds(num_cores=cores), learn.get_preds())
     exports(learn)
+
+
+def halve_the_pool(learn):
+    pool = text_models.masked_concat_pool
+    return mock.patch.object(text_models, "masked_concat_pool", lambda *args: pool(*args) / 2)
+
+
+def halve_the_encoder(learn):
+    encode = SentenceEncoder.forward
+    return mock.patch.object(SentenceEncoder, "forward", lambda self, x: (encode(self, x)[0] / 2, x == self.pad_idx))
+
+
+def hook_the_encoder(learn):
+    return learn.model[0].register_forward_hook(lambda module, inputs, out: (out[0] / 2, out[1]))
+
+
+@on(1)
+@pytest.mark.parametrize(
+    "change, reason",
+    [
+        (halve_the_pool, "`masked_concat_pool` has changed"),
+        pytest.param(halve_the_encoder, "`SentenceEncoder.forward` has changed", marks=full),
+        pytest.param(hook_the_encoder, "its `SentenceEncoder` has a hook", marks=full),
+    ],
+)
+def test_a_changed_classifier_runs_as_it_is(cores, change, reason):
+    def train(learn):
+        with change(learn):
+            learn.fit(1, 1e-2, cbs=ShortEpochCallback(0.1))
+
+    plain = classifier(1, longest=3, seq_len=8)  # texts shorter than one chunk
+    train(plain)
+    learn = classifier(1, longest=3, seq_len=8)
+    learn.xla_run(train, num_cores=cores)
+    assert_same_weights(learn, plain, atol=1e-5)
+    assert any(reason in note for note in learn.xla_report().notes)
 
 
 def pretrained_bert():

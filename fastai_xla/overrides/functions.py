@@ -44,6 +44,27 @@ _INDEXING = [
 ]
 
 
+def _dims_taken(part: object) -> int:
+    "How many dimensions one part of a subscript stands for."
+    if part is None or part is ... or isinstance(part, bool):
+        return 0
+    is_mask = getattr(part, "dtype", None) in (torch.bool, torch.uint8, bool)
+    return getattr(part, "ndim", 1) if is_mask else 1
+
+
+def _within_bounds(func: Callable[..., Tensor | None], input: Tensor, index: object, *value: object) -> Tensor | None:
+    "XLA refuses a slice that starts before the beginning, as `x[-n:]` does when `x` is shorter than `n`."
+    parts, dim = list(index) if isinstance(index, tuple) else [index], 0
+    for i, part in enumerate(parts):
+        if part is ...:
+            dim = max(input.ndim - sum(map(_dims_taken, parts[i:])), 0)
+        elif isinstance(part, slice) and dim < input.ndim:
+            ends = [0 if isinstance(end, int) and end < -input.shape[dim] else end for end in (part.start, part.stop)]
+            parts[i] = slice(ends[0], ends[1], part.step)
+        dim += _dims_taken(part)
+    return func(input, tuple(parts) if isinstance(index, tuple) else parts[0], *value)
+
+
 def _vdot(input: Tensor, other: Tensor, **kwargs: Tensor) -> Tensor:
     return torch.dot(input.conj(), other, **kwargs)
 
@@ -59,6 +80,7 @@ REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     torch._pad_packed_sequence: sequences.pad_packed,
     **{layer: partial(sequences.recurrent, layer) for layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
     **{func: partial(_with_own_index, func) for func in _INDEXING},
+    **{func: partial(_within_bounds, func) for func in (Tensor.__getitem__, Tensor.__setitem__)},
     torch._weight_norm: _weight_norm,
     torch.vdot: _vdot,
 }

@@ -17,9 +17,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import torch
+from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
+from fastai.optimizer import Optimizer, OptimWrapper
 from torch import Tensor, nn
 
 from fastai_xla.data.batches import FLOAT64
@@ -30,7 +32,6 @@ from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.overrides.transformers import skip_hub_kernels
-from fastai_xla.replay.effects import NOT_MODEL
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
 from fastai_xla.util.objects import live_tensors, walk
@@ -48,6 +49,12 @@ def swap_in(t: Tensor, value: Tensor, grad: Tensor | None = None) -> None:
         t._backward_hooks = hooks  # registers them anew
 
 # %% ../../nbs/train/placement.ipynb #728103cc
+NOT_MODEL = (
+    *(Learner, Callback, Optimizer, OptimWrapper, torch.optim.Optimizer),
+    *(DataLoaders, DataLoader, torch.utils.data.DataLoader),
+)
+
+
 def _mixin_for(module: nn.Module) -> type | None:
     if isinstance(module, BATCH_NORMS):
         return BatchNormOnXLA
