@@ -51,23 +51,29 @@ Modules:
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.step`: One batch, as one graph: traced through fastai's own `one_batch`, or replayed.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
+- `fastai_xla.util.memories`: Describe, send and rebuild many tensors and arrays at once.
 - `fastai_xla.util.memory`: Tell from a failure whether memory ran out, and what to do about it.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
-- `fastai_xla.util.objects`: Find what a learner holds, and tell whether it has changed.
+- `fastai_xla.util.objects`: Tell the user's code from installed code, and name what an object holds.
 - `fastai_xla.util.parametrized`: Send a module that has parametrizations to another process.
 - `fastai_xla.util.pickling`: cloudpickle, with tensors sent as raw memory.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
+- `fastai_xla.util.snapshots`: Find everything that an object holds, and tell later what has changed.
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
 - `fastai_xla.workers.arena`: The shared memory in which a call travels.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
 - `fastai_xla.workers.board`: What each replica is doing, for the notebook to see.
+- `fastai_xla.workers.modules`: Send the modules that the user has written as the notebook has them.
 - `fastai_xla.workers.parcel`: Pack a learner whole, and bring what a worker did to it back into the same objects.
+- `fastai_xla.workers.patches`: What the notebook's process has changed in installed code.
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
 - `fastai_xla.workers.progress`: fastai's bars and the workers' output, shown once, in the notebook.
 - `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves calls.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
 - `fastai_xla.workers.start`: Hear at once of a process that could not open its chip.
-- `fastai_xla.workers.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one."""
+- `fastai_xla.workers.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
+- `fastai_xla.workers.updates`: Make a worker's changes in the notebook's own objects.
+- `fastai_xla.workers.weights`: Tell which weights are still as the notebook has them."""
 
 __version__ = "0.1.0"

@@ -22,7 +22,7 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.sock, self._sending = sock, threading.RLock()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: object) -> None:
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         views = [buffer.raw() for buffer in buffers]

@@ -17,23 +17,28 @@ import marshal
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor
 
+from fastai_xla.util.memories import SMALL, is_dense
 from fastai_xla.util.objects import children
+from fastai_xla.util.parametrized import reduce_parametrized
 
 # %% ../../nbs/util/pickling.ipynb #098db99d
-def _storage(buffer: Any, own: bool) -> torch.UntypedStorage:
+def _storage(buffer: memoryview | bytearray, own: bool) -> torch.UntypedStorage:
     if not memoryview(buffer).nbytes:
         return torch.empty(0).untyped_storage()
     data = torch.frombuffer(buffer, dtype=torch.uint8)
     return (data.clone() if own else data).untyped_storage()
 
 
-def _tensor(cls: type[Tensor], storage: torch.UntypedStorage, dtype: torch.dtype, view: Any, grad: bool) -> Tensor:
+def _tensor(
+    cls: type[Tensor], storage: torch.UntypedStorage, dtype: torch.dtype, view: tuple[Any, ...], grad: bool
+) -> Tensor:
     t = torch.empty(0, dtype=dtype).set_(storage, *view)
     return t.requires_grad_(grad) if cls is Tensor else Tensor._make_subclass(cls, t, grad)
 
@@ -49,18 +54,20 @@ def _scalar(value: float) -> Tensor:
 class Packer(cloudpickle.Pickler):
     "Pickles into `stream` and `buffers`."
 
-    own_memory = False  # whether loaded tensors copy their buffer, rather than keep a view of it
-
     def __init__(self) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
         super().__init__(self.stream, protocol=5, buffer_callback=_keep_large(self.buffers))
 
+    def is_copied(self, storage: torch.UntypedStorage) -> bool:
+        "Whether the loaded `storage` is to copy its buffer, rather than keep a view of it."
+        return False
+
     def on_host(self, t: Tensor) -> Tensor:
         return t if t.is_cpu else t.detach().cpu()
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, Tensor) and _is_dense(obj):
+        if isinstance(obj, Tensor) and is_dense(obj):
             t, grad = self.on_host(obj), obj.requires_grad and obj.is_leaf
             if type(obj) is Tensor and not obj.ndim and obj.dtype == torch.float32 and not grad:
                 return _scalar, (t.item(),)  # a recorder holds one for every step
@@ -76,14 +83,17 @@ class Packer(cloudpickle.Pickler):
         if isinstance(obj, torch.UntypedStorage) and obj.device.type == "cpu":
             memory: Any = (ctypes.c_char * obj.nbytes()).from_address(obj.data_ptr())
             memory.owner = obj
-            return _storage, (pickle.PickleBuffer(memory), self.own_memory)
+            return _storage, (pickle.PickleBuffer(memory), self.is_copied(obj))
         if isinstance(obj, types.CodeType):  # cloudpickle 3.1.3 drops the file name, by which a cell's lines are found
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, type) and (home := _real_home(obj)):
             return getattr, (home, obj.__name__)
         if isinstance(obj, io.IOBase) and obj.closed:  # as `CSVLogger` leaves behind
             return type(None), ()
-        return super().reducer_override(obj)
+        reduced = reduce_parametrized(obj) or super().reducer_override(obj)
+        if isinstance(obj, type) and reduced is not NotImplemented and vars(obj).get("__slots__"):
+            reduced[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]  # or the copy would have none
+        return reduced
 
     def packed(self) -> list[pickle.PickleBuffer]:
         "The stream, then the buffers."
@@ -91,11 +101,11 @@ class Packer(cloudpickle.Pickler):
         return [pickle.PickleBuffer(self.stream.getvalue()), *self.buffers]
 
 
-def _keep_large(buffers: list[pickle.PickleBuffer]) -> Any:
-    return lambda buffer: buffer.raw().nbytes < 2**16 or buffers.append(buffer)  # type: ignore[func-returns-value]
+def _keep_large(buffers: list[pickle.PickleBuffer]) -> Callable[[pickle.PickleBuffer], bool | None]:
+    return lambda buffer: buffer.raw().nbytes < SMALL or buffers.append(buffer)  # type: ignore[func-returns-value]
 
 
-def _real_home(cls: type) -> Any:
+def _real_home(cls: type) -> types.ModuleType | None:
     "The module that has `cls`, if fastcore's `mk_class` made it. A copy of `CancelFitException` would cancel nothing."
     if not cls.__module__.startswith("fastcore.") or hasattr(sys.modules[cls.__module__], cls.__name__):
         return None
@@ -103,16 +113,11 @@ def _real_home(cls: type) -> Any:
     return next((module for module in modules if vars(module).get(cls.__name__) is cls), None)
 
 
-def _is_dense(t: Tensor) -> bool:
-    special = t.is_quantized or t.is_meta or t.is_nested or t.is_conj() or torch.nn.parameter.is_lazy(t)
-    return t.layout == torch.strided and not special and type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
 def unpacker(packed: list[Any], cls: type[pickle.Unpickler] = pickle.Unpickler) -> pickle.Unpickler:
     return cls(io.BytesIO(packed[0]), buffers=packed[1:])
 
 # %% ../../nbs/util/pickling.ipynb #4739105f
-def can_pickle(obj: Any, without: tuple[Any, ...] = ()) -> bool:
+def can_pickle(obj: object, without: tuple[object, ...] = ()) -> bool:
     "Whether `obj` pickles, leaving out the objects in `without`."
     left_out = {id(o) for o in without}
 
@@ -127,7 +132,7 @@ def can_pickle(obj: Any, without: tuple[Any, ...] = ()) -> bool:
     return True
 
 
-def culprit(obj: Any, path: str, without: tuple[Any, ...] = ()) -> str:
+def culprit(obj: object, path: str, without: tuple[object, ...] = ()) -> str:
     "The path and type of the innermost thing in `obj` that cannot be pickled."
     without = (*without, obj)
     for step, child in children(obj):

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 # %% ../../nbs/util/seeds.ipynb #f29be664
-RandomState = tuple[Any, Any, bytes]
+RandomState = tuple[tuple[Any, ...], tuple[Any, ...], bytes]  # Python's, NumPy's and PyTorch's
 
 
 def get_state() -> RandomState:

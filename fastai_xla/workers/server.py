@@ -32,7 +32,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
-from typing import Any
+from multiprocessing.process import BaseProcess
 
 import fastai.callback.progress
 import fastai.learner
@@ -46,8 +46,9 @@ from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import describe, imports_done
 from fastai_xla.workers.arena import map_slots
 from fastai_xla.workers.board import Board
-from fastai_xla.workers.parcel import Unpacked
+from fastai_xla.workers.parcel import Changes, Packed, Unpacked
 from fastai_xla.workers.progress import Output, RemoteBar
+from fastai_xla.workers.start import report_failures
 from fastai_xla.workers.surroundings import Process, Surroundings
 
 # %% ../../nbs/workers/server.ipynb #d2e57742
@@ -60,17 +61,24 @@ def _connect(address: str) -> tuple[Channel, list[int]]:
 _links: dict[int, "WorkerLink"] = {}  # by thread
 
 
-def _send(*message: Any) -> None:
+def _send(*message: object) -> None:
     "Send from any thread of this process."
     (_links.get(threading.get_ident()) or next(iter(_links.values()))).channel.send(message)
 
 
-def _send_from_first(*message: Any) -> None:
+def _send_from_first(*message: object) -> None:
     if spawn.ordinal() == 0:
         _send(*message)
 
 
-def _send_warning(message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None) -> None:
+def _send_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: object = None,
+    line: str | None = None,
+) -> None:
     _send("warning", warnings.formatwarning(message, category, filename, lineno, line))
 
 
@@ -133,23 +141,28 @@ def _run(
     first_environ: dict[str, str],
     slots: list[tuple[int, int]],
     answers: bool,
-) -> list[Any] | None:
+) -> Packed | None:
     "Run one call. The replica that `answers`, the first on its host, returns the learner's changes and the result."
     process = _set_up_process()
     process.enter(number, around, first_environ)
     unpacked = Unpacked(map_slots(link.arena, slots))
     call, learn = unpacked.call, unpacked.call.learn
     process.patch(call.patches)
+    changes = Changes(unpacked) if answers else None
     seeds.set_state(around.random)
     replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for the device, outside a pass
     agreement.share_weights(learn, replica)
     loop.attach(learn, replica, call.options, per_core=True)
 
-    def answer(final: bool, result: Any = None) -> list[Any]:
+    def answer(final: bool, result: object = None) -> Packed:
+        assert changes
         with replica.phase("saving"):
-            packed = unpacked.answer(replica.fetch, learn._xla_step.placement.zeroed, final, result)
-        if names := ", ".join(unpacked.left_behind):
-            link.notify("left behind", f"{names} cannot be pickled, and so did not come back from the workers.")
+            packed = changes.answer(replica.fetch, learn._xla_step.placement.zeroed, final, result)
+        if names := ", ".join(changes.left_behind):
+            link.notify(
+                "left behind",
+                f"{names[0].upper()}{names[1:]} cannot be pickled, and so did not come back from the workers.",
+            )
         return packed
 
     def keep(final: bool) -> None:
@@ -194,7 +207,7 @@ def serve(replica: replica.Replica) -> None:
         threading.Event().wait()
 
 # %% ../../nbs/workers/server.ipynb #9f19d47a
-def _watch(notebook: int, folder: str, children: set[Any]) -> None:
+def _watch(notebook: int, folder: str, children: set[BaseProcess]) -> None:
     while os.getppid() == notebook:
         children.update(multiprocessing.active_children())
         time.sleep(0.1)
@@ -204,9 +217,10 @@ def _watch(notebook: int, folder: str, children: set[Any]) -> None:
 
 def main(address: str, notebook: int, folder: str, one_core: bool, start_method: str) -> None:
     "The launcher. `folder` has the temporary files of its imports."
-    children: set[Any] = set()
+    children: set[BaseProcess] = set()
     threading.Thread(target=_watch, args=(notebook, folder, children), daemon=True).start()
     imports_done()
+    report_failures(lambda message: _connect(address)[0].send(message))
     try:
         spawn.spawn(functools.partial(WorkerLink, address), serve, one_core, start_method)
     except BrokenProcessPool:  # the exit codes say more, and the dead worker's last words should stay last

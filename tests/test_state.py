@@ -1,0 +1,147 @@
+"""What changes on a core reaches the loader processes and the notebook, and what does not change stays where it is."""
+
+import array as arrays
+
+from helpers import *
+
+from fastai_xla import calls
+from fastai_xla.util.channel import Channel
+from fastai_xla.util.snapshots import Snapshot
+
+
+class Slotted:
+    __slots__ = ("count", "later")
+
+    def __init__(self):
+        self.count = 0
+
+
+EDITS = {
+    "a long list": (lambda: [[i] for i in range(5000)], lambda x: x[4000].append(1), lambda x: len(x[4000]) - 1),
+    "a long dict": (lambda: dict.fromkeys(range(5000), 0), lambda x: x.update({9: x[9] + 1}), lambda x: x[9]),
+    "a large array": (lambda: np.zeros(2**21 + 1), lambda x: np.add.at(x, -1, 1), lambda x: x[-1]),
+    "a strided array": (lambda: np.zeros((4, 4))[::-1, 1], lambda x: np.add.at(x, 1, 1), lambda x: x[1]),
+    "an object array": (lambda: np.array([[], None], object), lambda x: x[0].append(1), lambda x: len(x[0])),
+    "a frame": (lambda: pd.DataFrame({"a": [0]}), lambda x: x.__setitem__("a", x.a + 1), lambda x: x.a[0]),
+    "a series": (lambda: pd.Series([0]), lambda x: x.__setitem__(0, x[0] + 1), lambda x: x[0]),
+    ".data": (lambda: torch.zeros(3), lambda x: x.data.add_(1), lambda x: x[0]),
+    ".data =": (lambda: torch.zeros(3), lambda x: setattr(x, "data", x + 1), lambda x: x[0]),
+    ".numpy()": (lambda: list(torch.zeros(50, 2)), lambda x: np.add.at(x[7].numpy(), 0, 1), lambda x: x[7][0]),
+    "a subclass": (lambda: TensorImage(torch.zeros(3)), lambda x: x.data.add_(1), lambda x: x[0]),
+    "slots": (Slotted, lambda x: setattr(x, "count", x.count + 1), lambda x: x.count),
+    "bytes": (bytearray, lambda x: x.append(1), len),
+    "an array.array": (lambda: arrays.array("i"), lambda x: x.append(1), len),
+    "opaque": (lambda: [io.StringIO()], lambda x: x[0].write("a"), lambda x: len(x[0].getvalue())),
+}
+
+
+@pytest.mark.parametrize("kind", EDITS)
+def test_a_snapshot_sees_each_kind_of_change_and_nothing_else(kind):
+    make, edit, read = EDITS[kind]
+    before = Snapshot([held := make()])
+    assert read(held) == 0 and before.is_current()
+    edit(held)
+    assert not before.is_current()
+
+
+def test_what_cannot_be_looked_into_is_never_current():
+    assert not Snapshot([(i for i in range(3))]).is_current()
+
+
+def test_a_callbacks_state_of_each_kind_reaches_the_users_own_objects(cores):
+    class Edit(Callback):
+        def after_epoch(self):
+            for kind, value in self.held.items():
+                EDITS[kind][1](value)
+            self.draws.random()
+            self.made = Slotted()
+
+    held, cb, draws = {kind: make() for kind, (make, _, _) in EDITS.items()}, Edit(), np.random.default_rng(0)
+    cb.held, cb.draws = dict(held), draws
+    learner(cores).xla_fit(2, cbs=cb, num_cores=cores)
+    assert {kind: float(EDITS[kind][2](value)) for kind, value in held.items()} == dict.fromkeys(EDITS, 2)
+    assert all(cb.held[kind] is value for kind, value in held.items())
+    assert draws.random() == np.random.default_rng(0).random(3)[-1] and type(cb.made) is Slotted
+
+
+class Labelled:
+    def __init__(self, x, labels):
+        self.x, self.labels = x, labels
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, i):
+        return self.x[i], int(self.labels[i] if isinstance(self.labels, np.ndarray) else self.labels.y[i])
+
+
+@pytest.mark.parametrize("form", ["lists", "tensors", "a view", "a frame"])
+def test_relabelling_reaches_the_loaders_and_the_notebook_and_restarts_only_then(cores, form):
+    def make(cores):
+        (x, y), learn = digits(), learner(cores)
+        labels, frame, pairs = y.numpy().copy(), pd.DataFrame({"y": y.tolist()}), list(zip(x, y, strict=True))
+        lists = list(map(list, pairs))
+
+        def relabel(cb):
+            if cb.epoch == 2:
+                labels[:] = frame["y"] = labels % 2
+                for item in lists if form == "lists" else ():
+                    item[1] = item[1] % 2
+                if form == "tensors":
+                    y.numpy()[:] = labels
+
+        forms = {"lists": lists[:1100], "tensors": pairs[:1100], "a view": Labelled(x[:200], labels[:200])}
+        learn.dls.train = DataLoader(forms.get(form, Labelled(x[:200], frame)), bs=BS // cores, drop_last=True)
+        return learn.add_cb(Callback(before_epoch=relabel))
+
+    plain, learn = make(1), make(cores)
+    plain.fit(3)
+    learn.xla_fit(3, cbs=(seen := LoaderProcesses()), num_cores=cores)
+    assert_same_training(learn, plain)
+    assert {int(learn.dls.train.dataset[i][1]) for i in range(200)} == {0, 1}
+    assert seen.by_epoch[0] == seen.by_epoch[1] != seen.by_epoch[2]
+
+
+@pytest.fixture
+def answers(monkeypatch):
+    "The size in bytes of each state that reaches the notebook."
+    sizes, receive = [], Channel.receive
+
+    def counting(channel):
+        message = receive(channel)
+        if message[0] in ("state", "done") and message[1]:
+            sizes.append(sum(memoryview(part).nbytes for part in message[1]))
+        return message
+
+    monkeypatch.setattr(Channel, "receive", counting)
+    return sizes
+
+
+def test_an_unchanged_dataset_does_not_come_back(cores, answers):
+    learn, items = learner(cores), list(zip(torch.rand(20_000, 64), torch.zeros(20_000).long(), strict=True))
+    learn.dls.train = DataLoader(items, bs=BS // cores, n=200)
+    learn.xla_fit(1, num_cores=cores)
+    assert len(answers) == 2 and max(answers) < 2**17
+
+
+def with_frozen_body(cores):
+    learn = learner(cores, lambda: mlp(nn.Linear(16, 2**15), nn.Linear(2**15, 16)))
+    learn.model[1:3].requires_grad_(False)
+    return learn
+
+
+def test_frozen_weights_go_once_and_never_come_back(cores, answers):
+    learn = both(cores, "fit", 2, make=with_frozen_body)
+    learn.xla_fit(2, cbs=SaveModelCallback(), num_cores=cores)  # it loads the same frozen weights
+    frozen = learn.model[1].weight.nbytes
+    assert len(answers) == 6 and max(answers) < frozen / 8 and calls._Warm.pool.arena.written < frozen / 8
+
+
+def test_a_frozen_weight_that_was_changed_comes_back(cores):
+    def edit(cb):
+        if cb.epoch == 1:
+            cb.model[1].weight.data.mul_(0.5)
+            for scale in (3, 2):  # the second may get the memory that the first freed
+                cb.model[2].bias.data.copy_(torch.ones(16) / scale)
+
+    both(cores, "fit", 2, make=lambda cores: with_frozen_body(cores).add_cb(Callback(after_epoch=edit)))
