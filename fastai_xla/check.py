@@ -142,12 +142,17 @@ def xla_check(
     cbs: Callback | list[Callback] | None = None,  # Callbacks that you will pass to `xla_fit`
     sync_bn: bool = False,  # As for `xla_fit`
     replay: bool = True,  # As for `xla_fit`
+    fast_images: bool = True,  # As for `xla_fit`
+    steps_per_epoch: int | None = None,  # As for `xla_fit`
 ) -> XLACheck:
     "Compile this learner's training and validation steps for `tpu`, without running them and without a TPU."
     chip, bs = target(tpu), sources.batch_size(self.dls.train)
     if isinstance(self, OnXLA):
         raise RuntimeError("This learner is on XLA, after `to_xla` or inside `xla_run`. Call `from_xla()` first.")
     callbacks = as_callbacks(cbs, "cbs")
+    options = Options(
+        chip.cores, sync_bn=sync_bn, replay=replay, fast_images=fast_images, steps_per_epoch=steps_per_epoch
+    )
     if find_bs and not bs:
         raise ValueError("`find_bs` needs a training loader with a batch size, and this one has none. Leave it out.")
     check_install(hardware.CPU)
@@ -155,7 +160,7 @@ def xla_check(
     for text in variables.ignored_settings():
         warn(text)
     with TracingProcess() as process:
-        process.load(self, callbacks, Options(chip.cores, sync_bn=sync_bn, replay=replay))
+        process.load(self, callbacks, options)
         result = measure(process, chip, bs)
         if not (find_bs and bs):
             return result

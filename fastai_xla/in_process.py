@@ -20,7 +20,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from fastai.learner import Learner
@@ -83,6 +85,7 @@ class _Runtime:
     link = _Link()
     replica: "Replica | None" = None
     hw: hardware.Hardware
+    options: "WeakKeyDictionary[Learner, Options]" = WeakKeyDictionary()  # of each learner's last `to_xla`
     runs = 0  # under way, one inside another
 
     @classmethod
@@ -160,16 +163,23 @@ class _InProcess(loop.OnXLA):
 def to_xla(
     self: Learner,
     num_cores: int | None = None,  # All of this host's TPU cores, or 1. With no TPU, the number of CPU devices
+    *,
+    fast_images: bool = True,  # As for `xla_fit`
+    steps_per_epoch: int | None = None,  # As for `xla_fit`
 ) -> Learner:
     "Run this learner's plain methods on XLA, in this process."
     if isinstance(self, loop.OnXLA) and not isinstance(self, _InProcess):
         return self  # inside `xla_run`
+    options = Options(num_cores, fast_images=fast_images, steps_per_epoch=steps_per_epoch)
     calls.xla_release()
     replica = _Runtime.start(num_cores)
+    if isinstance(self, _InProcess) and replace(_Runtime.options[self], num_cores=num_cores) != options:
+        loop.detach(self)
     if not isinstance(self, _InProcess):
         _Runtime.link.told.clear()
         print(calls.banner(_Runtime.hw, replica.shards, sources.batch_size(self.dls.train)))
-        loop.attach(self, replica, Options(num_cores), per_core=False, mixin=_InProcess)
+        loop.attach(self, replica, options, per_core=False, mixin=_InProcess)
+        _Runtime.options[self] = options
     return self
 
 

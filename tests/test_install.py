@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
@@ -38,7 +37,8 @@ def test_install_beside_this_torch(source, tmp_path):
     shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "_docs", "_proc", "*.egg-info", "build", "nbs"))
     run(sys.executable, "-m", "venv", "env")
     python, (packages,) = tmp_path / "env/bin/python", Path("env").glob("lib/*/site-packages")
-    (packages / "platform.pth").write_text(sysconfig.get_path("purelib"))  # as on Kaggle, torch is there already
+    installed = [path for path in sys.path if path.endswith("-packages")]
+    (packages / "platform.pth").write_text("\n".join(installed))  # as on Kaggle, torch is there already
     if source == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", "./copy")
         (what,) = Path().glob("fastai_xla-*.whl")

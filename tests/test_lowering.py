@@ -1,8 +1,12 @@
 """No one is told to remove what a TPU runs."""
 
+from fractions import Fraction
+
 from helpers import *
 
 from fastai_xla.check import XLACheck
+from fastai_xla.options import Options
+from fastai_xla.preflight.client import TracingProcess
 from fastai_xla.report import split_fallbacks, summarize
 from fastai_xla.util.stats import Stats
 
@@ -37,3 +41,11 @@ def test_a_check_does_not_deny_replay_for_resizing():
     fallbacks, notes = split_fallbacks([RESIZE])
     shown = repr(XLACheck("v5e-8", 8, True, 1, 2, 1.0, 1.0, False, fallbacks, [], notes=notes))
     assert re.search(r"Replay +not known.*\nCPU fallbacks +none\n.*\nNotes .*which a TPU runs", shown)
+
+
+@full
+def test_the_trace_of_a_check_has_the_same_fallbacks():
+    with TracingProcess() as process:
+        process.load(learner(1, lambda: mlp(Lambda(resizing))), (), Options(8))
+        fallbacks, notes = split_fallbacks(process.trace(Fraction(1)).fallbacks)
+    assert not fallbacks and len(notes) == 2
