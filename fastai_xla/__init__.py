@@ -24,6 +24,7 @@ Modules:
 - `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
 - `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
 - `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
+- `fastai_xla.overrides.formulas`: Activations and norms that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
 - `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.

@@ -169,6 +169,29 @@ def test_slices_that_start_before_the_beginning(cores):
     assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"last": Last(4, 4)}, rows(2, 4))))
 
 
+def test_activations_and_norms(cores):
+    class Where(nn.MaxPool1d):
+        def forward(self, x):
+            values, indices = super().forward(x)
+            return values * indices.float()
+
+    def layers():
+        norm, pool = nn.InstanceNorm1d(2, track_running_stats=True), Where(2, return_indices=True)
+        found = [
+            nn.ELU(2.0),
+            nn.ELU(inplace=True),
+            nn.CELU(2.0),
+            nn.CELU(2.0, True),
+            nn.SELU(),
+            nn.SELU(True),
+            norm,
+            pool,
+        ]
+        return {str(i): nn.Sequential(nn.Linear(4, 4), layer) for i, layer in enumerate(found)}
+
+    assert_on_device(both(cores, "fit", 1, make=branches(layers, rows(2, 4)), atol=1e-5))
+
+
 # Parametrizations
 
 

@@ -20,56 +20,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_xla.overrides import embeddings, resizing, sequences
-
-# %% ../../nbs/overrides/functions.ipynb #ec04ed36
-def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
-    others = [d for d in range(v.ndim) if dim == -1 or d != dim % v.ndim]  # here -1 stands for the whole tensor
-    squares = v.float().square()
-    return (v * (g * (squares.sum(others, keepdim=True) if others else squares).rsqrt())).to(v.dtype)
-
-
-def _with_own_index(
-    func: Callable[..., Tensor], input: Tensor, dim: int, index: Tensor, *args: object, **kwargs: object
-) -> Tensor:
-    "torch_xla aborts if the index is one of several results of an operation, such as `sort`, `topk` or `max`."
-    return func(input, dim, index if index.is_cpu else index + 0, *args, **kwargs)
-
-
-_INDEXING = [
-    getattr(owner, name)
-    for name in ("index_select", "index_add", "index_add_", "index_copy", "index_copy_", "index_fill", "index_fill_")
-    for owner in (torch, Tensor)
-    if hasattr(owner, name)
-]
-
-
-def _dims_taken(part: object) -> int:
-    "How many dimensions one part of a subscript stands for."
-    if part is None or part is ... or isinstance(part, bool):
-        return 0
-    is_mask = getattr(part, "dtype", None) in (torch.bool, torch.uint8, bool)
-    return getattr(part, "ndim", 1) if is_mask else 1
-
-
-def _within_bounds(func: Callable[..., Tensor | None], input: Tensor, index: object, *value: object) -> Tensor | None:
-    "XLA refuses a slice that starts before the beginning, as `x[-n:]` does when `x` is shorter than `n`."
-    parts, dim = list(index) if isinstance(index, tuple) else [index], 0
-    for i, part in enumerate(parts):
-        if part is ...:
-            dim = max(input.ndim - sum(map(_dims_taken, parts[i:])), 0)
-        elif isinstance(part, slice) and dim < input.ndim:
-            ends = [0 if isinstance(end, int) and end < -input.shape[dim] else end for end in (part.start, part.stop)]
-            parts[i] = slice(ends[0], ends[1], part.step)
-        dim += _dims_taken(part)
-    return func(input, tuple(parts) if isinstance(index, tuple) else parts[0], *value)
-
-
-def _vdot(input: Tensor, other: Tensor, **kwargs: Tensor) -> Tensor:
-    return torch.dot(input.conj(), other, **kwargs)
+from fastai_xla.overrides import embeddings, formulas, indexing, resizing, sequences
 
 # %% ../../nbs/overrides/functions.ipynb #05873317
-REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
+Function = Callable[..., Any]
+
+
+def _around(wrapper: Function, *functions: Function) -> dict[Function, Function]:
+    "Entries for a `wrapper` that takes the function it replaces as its first argument."
+    return {function: partial(wrapper, function) for function in functions}
+
+
+REPLACEMENTS: dict[Function, Function] = {
     F.interpolate: resizing.interpolate,
     F.adaptive_avg_pool1d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool1d, 1),
     F.adaptive_avg_pool2d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool2d, 2),
@@ -78,9 +40,20 @@ REPLACEMENTS: dict[Callable[..., Any], Callable[..., Any]] = {
     F.embedding_bag: embeddings.embedding_bag,
     torch._pack_padded_sequence: sequences.pack_padded,
     torch._pad_packed_sequence: sequences.pad_packed,
-    **{layer: partial(sequences.recurrent, layer) for layer in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)},
-    **{func: partial(_with_own_index, func) for func in _INDEXING},
-    **{func: partial(_within_bounds, func) for func in (Tensor.__getitem__, Tensor.__setitem__)},
-    torch._weight_norm: _weight_norm,
-    torch.vdot: _vdot,
+    **_around(sequences.recurrent, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    **_around(indexing.with_own_index, *indexing.TAKE_AN_INDEX),
+    **_around(indexing.within_bounds, Tensor.__getitem__, Tensor.__setitem__),
+    **_around(
+        indexing.with_long_indices,
+        *(getattr(F, f"{kind}max_pool{n}d_with_indices") for kind in ("", "adaptive_") for n in (1, 2, 3)),
+    ),
+    **_around(formulas.also_of_a_scalar, F.softmax, F.softmin, F.log_softmax),
+    F.elu: formulas.elu,
+    F.celu: formulas.celu,
+    torch.celu: formulas.celu,
+    F.selu: formulas.selu,
+    torch.selu: formulas.selu,
+    F.instance_norm: formulas.instance_norm,
+    torch._weight_norm: formulas.weight_norm,
+    torch.vdot: formulas.vdot,
 }

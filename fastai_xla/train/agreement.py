@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING
 import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
 
-from fastai_xla.overrides.batchnorm import BATCH_NORMS
 from fastai_xla.overrides.embeddings import share_rows
 from fastai_xla.util.trees import checksum, plain
 
@@ -52,7 +52,7 @@ def share_buffers(model: nn.Module, replica: "Replica") -> None:
     "Give every core the same buffers."
     if replica.cores == 1:
         return
-    found = [(isinstance(m, BATCH_NORMS), b) for m in model.modules() for b in m.buffers(recurse=False)]
+    found = [(isinstance(m, _NormBase), b) for m in model.modules() for b in m.buffers(recurse=False)]
     if not found:
         return
     values = replica.fetch([buffer for _, buffer in found])
