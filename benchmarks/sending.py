@@ -8,13 +8,14 @@ from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
+from scaling import seconds
 from torch import nn
 
 import fastai_xla.all  # noqa: F401
 
 
 class Epoch(Callback):
-    "Times an epoch's batches, on the worker."
+    "Times the batches of the last epoch, on the worker."
 
     def before_epoch(self):
         self.began = time.perf_counter()
@@ -24,20 +25,16 @@ class Epoch(Callback):
 
 
 def measure(count=100_000, cores=1):
-    "Rows for the table of figures: the medians of three warm calls."
+    "Rows for the table of figures: the median of three warm calls that do nothing, against a second epoch."
     items = list(zip(torch.rand(count, 64), torch.randint(10, (count,)), strict=True))
     dls = DataLoaders.from_dsets(items[1000:], items[:1000], bs=64)
     model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 10))
-    learn, epochs, rest = Learner(dls, model, CrossEntropyLossFlat()), [], []
-    for _ in range(4):
-        began = time.perf_counter()
-        learn.xla_fit(1, cbs=(epoch := Epoch()), num_cores=cores)
-        epochs.append(epoch.seconds)
-        rest.append(time.perf_counter() - began - epoch.seconds)
-    epoch, other = statistics.median(epochs[1:]), statistics.median(rest[1:])
+    learn = Learner(dls, model, CrossEntropyLossFlat())
+    learn.xla_fit(2, cbs=(epoch := Epoch()), num_cores=cores)
+    fixed = statistics.median(seconds(learn.xla_run, lambda learn: None, num_cores=cores) for _ in range(3))
     yield (
-        f"A warm call on a list of {count:,} tensor pairs, all but its epoch",
-        f"{other:.2f} s, {other / epoch:.2f} of the epoch's {epoch:.1f} s",
+        f"Sending a list of {count:,} tensor pairs to warm workers, and checking it for changes afterwards",
+        f"{fixed:.2f} s a call, {fixed / epoch.seconds:.2f} of an epoch's {epoch.seconds:.1f} s",
     )
 
 

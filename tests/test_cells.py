@@ -87,7 +87,10 @@ def shown(cell, kind):
 def test_a_notebook(monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell)) for cell in CELLS])
-    nbclient.NotebookClient(notebook, kernel_name="python3").execute()
+    client = nbclient.NotebookClient(notebook, kernel_name="python3")
+    # As in a notebook that someone is watching: nbclient's kernel client says that no one can answer `input`.
+    client.on_notebook_start = lambda notebook: setattr(client.kc, "allow_stdin", True)
+    client.execute()
     fit, graph, finder = (notebook.cells[i] for i in (3, -2, -1))
     assert fit.outputs[0].text.startswith("Running on 2 XLA:CPU replicas")
     (table,) = [html for html in shown(fit, "text/html") if "train_loss" in html]

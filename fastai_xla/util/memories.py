@@ -17,8 +17,10 @@ import ctypes
 import gc
 import operator
 import pickle
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import compress, count, repeat
 from typing import Any, NamedTuple
 
@@ -56,62 +58,74 @@ class Layout(NamedTuple):
     stride: tuple[int, ...]
 
 
+def _each(name: str, tensors: Sequence[Tensor]) -> Iterator[Any]:
+    return map(operator.attrgetter(name), tensors)
+
+
+def dense_on_cpu(tensors: list[Tensor]) -> list[Tensor]:
+    "Those of `tensors` that are dense and on the CPU."
+    if len(tensors) <= 1000:
+        return [t for t in tensors if t.is_cpu and is_dense(t)]
+    plain = (
+        set(map(type, tensors)) == {Tensor} and all(_each("is_cpu", tensors)) and not any(_each("is_nested", tensors))
+    )
+    if plain and set(_each("layout", tensors)) == {torch.strided} and REAL.issuperset(_each("dtype", tensors)):
+        return tensors
+    size = 1000 if len(tensors) <= 16_000 else 16_000  # the odd ones are usually few, and near each other
+    return [t for start in range(0, len(tensors), size) for t in dense_on_cpu(tensors[start : start + size])]
+
+
+@dataclass
+class Layouts:
+    "Where dense CPU `tensors` lie in memory: for each, its storage and its layout by number, and its offset."
+
+    tensors: list[Tensor]
+    storages: list[torch.UntypedStorage]
+    layouts: list[Layout]
+    storage_of: NDArray[np.int64]
+    layout_of: NDArray[np.int64]
+    offsets: NDArray[np.int64]
+
+    def __post_init__(self) -> None:
+        starts = np.array([storage.data_ptr() for storage in self.storages], np.int64)[self.storage_of]
+        sizes = np.array([dtype.itemsize for dtype, _, _ in self.layouts], np.int64)[self.layout_of]
+        filled = np.array([all(shape) for _, shape, _ in self.layouts], bool)[self.layout_of]
+        self._addresses = (starts + self.offsets * sizes) * filled  # an empty tensor's is 0
+
+    @classmethod
+    def of(cls, tensors: list[Tensor]) -> "Layouts":
+        with bulk():
+            layouts, layout_of = _number(_layouts(tensors), len(tensors))
+            storages, storage_of = _number(map(Tensor.untyped_storage, tensors), len(tensors))  # hashed by identity
+            offsets = _column(map(Tensor.storage_offset, tensors), len(tensors))
+        plain = [Layout(dtype, tuple(shape), stride) for dtype, shape, stride in layouts]
+        return cls(tensors, storages, plain, storage_of, layout_of, offsets)
+
+    def moved(self) -> list[Tensor]:
+        "The tensors that have been given other memory, another shape or another device."
+        tensors = self.tensors
+        with bulk():
+            away = ~np.fromiter(_each("is_cpu", tensors), bool, len(tensors))
+            here = list(compress(tensors, (~away).tolist())) if away.any() else tensors
+            then = map(self.layouts.__getitem__, self.layout_of[~away].tolist())
+            differs = np.fromiter(map(operator.ne, _layouts(here), then), bool, len(here))
+            away[~away] = differs | (_column(map(Tensor.data_ptr, here), len(here)) != self._addresses[~away])
+        return [tensors[i] for i in np.flatnonzero(away)]
+
+
 def _layouts(tensors: Sequence[Tensor]) -> Iterator[tuple[Any, ...]]:
-    dtypes = map(operator.attrgetter("dtype"), tensors)
-    return zip(dtypes, map(operator.attrgetter("shape"), tensors), map(Tensor.stride, tensors), strict=True)
+    return zip(_each("dtype", tensors), _each("shape", tensors), map(Tensor.stride, tensors), strict=True)
 
 
 def _column(values: Iterator[object], length: int) -> NDArray[np.int64]:
     return np.fromiter(values, np.int64, length)
 
 
-def dense_on_cpu(tensors: list[Tensor]) -> list[Tensor]:
-    "Those of `tensors` that are dense and on the CPU."
-    strided, dense = torch.strided, {Tensor, torch.nn.Parameter}
-    return [
-        t
-        for t in tensors
-        if t.is_cpu
-        and (type(t) in dense and t.layout is strided and t.dtype in REAL and not t.is_nested or is_dense(t))
-    ]
-
-
-class Layouts:
-    "Where each of the dense CPU `tensors` lies in memory. The rest, unless all are `checked`, are listed in `others`."
-
-    def __init__(self, tensors: list[Tensor], checked: bool = False) -> None:
-        with bulk():
-            self.tensors = tensors if checked else dense_on_cpu(tensors)
-            dense = set(map(id, self.tensors)) if len(self.tensors) < len(tensors) else None
-            self.others = [] if dense is None else [t for t in tensors if id(t) not in dense]
-            tensors = self.tensors
-            numbers: dict[tuple[Any, ...], int] = {}
-            self._layout_of = list(map(numbers.setdefault, _layouts(tensors), count()))
-            self._layouts = {number: layout for layout, number in numbers.items()}
-            self.layouts = [Layout(dtype, tuple(shape), stride) for dtype, shape, stride in numbers]
-            self.layout_of = np.searchsorted(list(self._layouts), self._layout_of)
-            self._addresses = _column(map(Tensor.data_ptr, tensors), len(tensors))
-            self.offsets = _column(map(Tensor.storage_offset, tensors), len(tensors))
-            storages = list(map(Tensor.untyped_storage, tensors))  # one Python object for each storage
-            _, first, self.storage_of = np.unique(
-                _column(map(id, storages), len(tensors)), return_index=True, return_inverse=True
-            )
-            order = np.argsort(first)  # the same in every call, as addresses are not
-            self.storage_of = np.argsort(order)[self.storage_of]
-            self.storages: list[torch.UntypedStorage] = [storages[i] for i in first[order]]
-
-    def moved(self) -> list[Tensor]:
-        "The tensors that have been given other memory, another shape or another device."
-        tensors = self.tensors
-        with bulk():
-            here = list(map(operator.attrgetter("is_cpu"), tensors))
-            addresses = (
-                map(Tensor.data_ptr, tensors) if all(here) else (t.data_ptr() if t.is_cpu else -1 for t in tensors)
-            )
-            moved = _column(addresses, len(tensors)) != self._addresses
-            then = map(self._layouts.__getitem__, self._layout_of)
-            moved |= np.fromiter(map(operator.ne, _layouts(tensors), then), bool, len(tensors))
-        return [tensors[i] for i in np.flatnonzero(moved)]
+def _number(values: Iterator[Any], length: int) -> tuple[list[Any], NDArray[np.int64]]:
+    "The distinct `values`, and the position among those of each."
+    numbers: dict[Any, int] = defaultdict(count().__next__)
+    column = _column(map(numbers.__getitem__, values), length)
+    return list(numbers), column
 
 # %% ../../nbs/util/memories.ipynb #b1b12e7b
 Memory = torch.UntypedStorage | NDArray[Any]
@@ -168,8 +182,8 @@ class Table:
 
     def __init__(self, objects: list[Tensor | Memory]) -> None:
         is_tensor = np.fromiter(map(operator.is_, map(type, objects), repeat(Tensor)), bool, len(objects))
-        found = Layouts(list(compress(objects, is_tensor.tolist())), checked=True)  # type: ignore[arg-type]
-        self.length, self.layouts = len(objects), found.layouts
+        found = Layouts.of(list(compress(objects, is_tensor.tolist())))  # type: ignore[arg-type]
+        self.layouts, self.storages = found.layouts, len(found.storages)
         self.columns = np.flatnonzero(is_tensor), found.storage_of, found.layout_of, found.offsets
         memories: dict[int, Any] = {id(storage): storage for storage in found.storages}
         rest = {int(i): objects[i] for i in np.flatnonzero(~is_tensor)}
@@ -200,18 +214,18 @@ class Table:
             return torch.empty(0).untyped_storage()
         return torch.frombuffer(self.blocks[block], dtype=torch.uint8, count=size, offset=start).untyped_storage()
 
-    def build(self) -> list[Any]:
+    def build(self) -> tuple[list[Any], Layouts]:
+        "The objects, and the layouts of the tensors among them."
         memories: list[Any] = list(map(self._memory, range(len(self.places))))
-        built: list[Any] = [None] * self.length
-        for i, number in self.rest.items():
-            built[i] = memories[number]
         order = np.lexsort(self.columns[2:0:-1])
         positions, storages, layouts, offsets = (column[order] for column in self.columns)
         starts = np.flatnonzero(np.diff(storages, prepend=-1) | np.diff(layouts, prepend=-1)).tolist()
-        places, storages, layouts = positions.tolist(), storages.tolist(), layouts.tolist()
+        tensors: list[Tensor] = []
         for start, end in zip(starts, [*starts[1:], len(order)], strict=False):
             layout = self.layouts[layouts[start]]
             whole = torch.empty(0, dtype=layout.dtype).set_(memories[storages[start]])
-            for i, view in zip(places[start:end], _views(whole, layout, offsets[start:end]), strict=True):
-                built[i] = view
-        return built
+            tensors += _views(whole, layout, offsets[start:end])
+        made = tensors + [memories[number] for number in self.rest.values()]
+        places = np.argsort(np.concatenate([positions, np.array(list(self.rest), np.int64)]))
+        found = Layouts(tensors, memories[: self.storages], self.layouts, storages, layouts, offsets)
+        return list(map(made.__getitem__, places.tolist())), found

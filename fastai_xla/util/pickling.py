@@ -90,7 +90,7 @@ class Packer(cloudpickle.Pickler):
             return getattr, (home, obj.__name__)
         if isinstance(obj, io.IOBase) and obj.closed:  # as `CSVLogger` leaves behind
             return type(None), ()
-        reduced = reduce_parametrized(obj) or super().reducer_override(obj)
+        reduced: Any = reduce_parametrized(obj) or super().reducer_override(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and vars(obj).get("__slots__"):
             reduced[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]  # or the copy would have none
         return reduced

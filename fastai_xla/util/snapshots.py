@@ -36,7 +36,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from fastai_xla.util.memories import Layouts, bulk
+from fastai_xla.util.memories import Layouts, bulk, dense_on_cpu
 from fastai_xla.util.objects import ATOMS, children, package_of
 from fastai_xla.util.pickling import Packer
 
@@ -224,9 +224,8 @@ def _unskipped(skip: dict[int, set[str]], obj: object) -> tuple[Any, ...]:
     return _flat({name: value for name, value in attributes(obj).items() if name not in skip.get(id(obj), ())})
 
 # %% ../../nbs/util/snapshots.ipynb #8fe5142a
-def memory_of(storage: torch.UntypedStorage) -> memoryview:
-    "The bytes of a CPU `storage`, which the caller has to keep alive."
-    return memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr()))
+def _memory_digest(storage: torch.UntypedStorage) -> bytes:
+    return xxhash.xxh3_128_digest(memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())))
 
 
 def _array_digest(array: Any) -> object:
@@ -276,7 +275,10 @@ def same(a: object, b: object) -> bool:
 
 
 class Snapshot(Holdings):
-    "The state of `root` and of everything that it holds, at one moment. The tensors in `without` are not looked at."
+    """The state of `root` and of everything that it holds, at one moment.
+
+    Tensors whose `id` is in `without` are left out, but for those whose layouts are `known` already.
+    """
 
     def __init__(
         self,
@@ -284,17 +286,22 @@ class Snapshot(Holdings):
         stop: tuple[type, ...] = (),
         skip: dict[int, set[str]] | None = None,
         without: Collection[int] = (),
+        known: Layouts | None = None,
     ) -> None:
         super().__init__(root, stop, skip)
-        self._stop = stop
-        tensors = (
-            [t for t in self.by_kind[Kind.TENSOR] if id(t) not in without] if without else self.by_kind[Kind.TENSOR]
-        )
-        self._layouts = Layouts(tensors)
-        self._memories = [xxhash.xxh3_128_digest(memory_of(storage)) for storage in self._layouts.storages]
-        self._digests = [(obj, self._digest(obj)) for obj in self.by_kind[Kind.ARRAY] + self.by_kind[Kind.OPAQUE]]
-        self._others = [(t, self._digest(t)) for t in self._layouts.others]
-        self.unknown = [obj for obj, digest in self._digests + self._others if digest is None]
+        self._stop, tensors = stop, self.by_kind[Kind.TENSOR]
+        if without:
+            tensors = list(compress(tensors, map(operator.not_, map(without.__contains__, map(id, tensors)))))
+        with bulk():
+            dense = dense_on_cpu(tensors)
+        self._layouts = [Layouts.of(dense), *filter(None, [known])]
+        self._memories = [list(map(_memory_digest, layouts.storages)) for layouts in self._layouts]
+        others = dict(zip(map(id, tensors), tensors, strict=True)) if len(dense) < len(tensors) else {}
+        for t in dense if others else ():
+            del others[id(t)]
+        hashed = (*self.by_kind[Kind.ARRAY], *self.by_kind[Kind.OPAQUE], *others.values())
+        self._digests = [(obj, self._digest(obj)) for obj in hashed]
+        self.unknown = [obj for obj, digest in self._digests if digest is None]
 
     def _digest(self, obj: object) -> object:
         if isinstance(obj, Tensor) and not obj.is_cpu:
@@ -310,18 +317,19 @@ class Snapshot(Holdings):
                 for obj, then, now in zip(objects, contents, map(read, objects), strict=True):
                     if len(then) != len(now) or not (all(map(operator.is_, then, now)) or all(map(same, then, now))):
                         yield obj
-        yield from self._layouts.moved()
-        yield from (obj for obj, then in self._digests + self._others if then is not None and self._digest(obj) != then)
+        yield from (t for layouts in self._layouts for t in layouts.moved())
+        yield from (obj for obj, then in self._digests if then is not None and self._digest(obj) != then)
 
     def written(self) -> Iterator[tuple[torch.UntypedStorage, list[Tensor]]]:
         "The storages whose bytes are not as they were, each with the tensors that were views of it."
-        layouts = self._layouts
-        now = (xxhash.xxh3_128_digest(memory_of(storage)) for storage in layouts.storages)
-        views: dict[int, list[Tensor]] = {i: [] for i, digest in enumerate(now) if digest != self._memories[i]}
-        for t, i in zip(layouts.tensors, layouts.storage_of.tolist(), strict=True) if views else ():
-            if i in views:
-                views[i].append(t)
-        return ((layouts.storages[i], found) for i, found in views.items())
+        for layouts, then in zip(self._layouts, self._memories, strict=True):
+            views: dict[int, list[Tensor]] = {
+                i: [] for i, storage in enumerate(layouts.storages) if _memory_digest(storage) != then[i]
+            }
+            for t, i in zip(layouts.tensors, layouts.storage_of.tolist(), strict=True) if views else ():
+                if i in views:
+                    views[i].append(t)
+            yield from ((layouts.storages[i], found) for i, found in views.items())
 
     def is_current(self) -> bool:
         "Whether everything can be shown to be as it was."

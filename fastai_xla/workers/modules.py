@@ -39,7 +39,7 @@ class _Deferred:
         return self.call[0], self.call[1:]
 
 
-def _is_named(fn: types.FunctionType) -> bool:
+def is_named(fn: types.FunctionType) -> bool:
     "Whether the name of `fn` leads to it in any process. That of a patch on another package's class may not."
     with suppress(KeyError, AttributeError):
         *path, name = fn.__qualname__.split(".")
@@ -97,7 +97,7 @@ class CodePacker(Packer):
     def _function(self, fn: types.FunctionType) -> Any:
         home, users = home_of(fn), is_users_function(fn)
         wraps_users = fn.__module__ == "__main__" or is_users_module(sys.modules.get(fn.__module__))
-        if not users and not wraps_users and id(fn) not in self._by_value and _is_named(fn):
+        if not users and not wraps_users and id(fn) not in self._by_value and is_named(fn):
             return NotImplemented
         make, (code, space, *rest), (own, slots), *setter = self._dynamic_function_reduce(fn)
         if users:

@@ -20,6 +20,7 @@ import io
 import pickle
 import sys
 import types
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import compress, count
@@ -95,18 +96,20 @@ class _Outbound(modules.CodePacker):
         super().__init__()
         tensors = [t for t in held.by_kind[Kind.TENSOR] if type(t) is Tensor and not t.requires_grad and not t.__dict__]
         arrays = [a for a in held.by_kind[Kind.ARRAY] if type(a) is np.ndarray and a.size and a.dtype.kind in "biufcmM"]
-        self._numbers: dict[int, int | None] = dict.fromkeys(map(id, dense_on_cpu(tensors) + arrays))
-        self.listed: list[Any] = []
+        plain = dense_on_cpu(tensors) + arrays
+        self._plain: dict[int, Any] = dict(zip(map(id, plain), plain, strict=True))
+        self._numbers: dict[int, int] = defaultdict(count().__next__)
 
     def persistent_id(self, obj: Any) -> int | None:
-        key = id(obj)
-        if key not in self._numbers and (type(obj) is not torch.UntypedStorage or obj.device.type != "cpu"):
-            return None
-        number = self._numbers.get(key)
-        if number is None:
-            number = self._numbers[key] = len(self.listed)
-            self.listed.append(obj)
-        return number
+        if (key := id(obj)) in self._plain:
+            return self._numbers[key]
+        if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
+            self._plain[key] = obj
+            return self._numbers[key]
+        return None
+
+    def listed(self) -> list[Any]:
+        return list(map(self._plain.__getitem__, self._numbers))
 
 
 def _refusal(call: Call, error: Exception) -> pickle.PicklingError:
@@ -136,8 +139,9 @@ class Parcel:
             found += [*packer.code, *_weights(call.learn), *(inner for opt in held.stopped for inner in _nested(opt))]
             pickled = list(compress(found, map(packer.memo.copy().__contains__, map(id, found))))
             packer.dump(pickled)
-            self.shared, table = packer.listed + pickled, Packer()
-            table.dump(Table(packer.listed))
+            listed, table = packer.listed(), Packer()
+            table.dump(Table(listed))
+            self.shared = listed + pickled
         self.packed: Packed = [packer.packed()[0], *table.packed(), *packer.buffers]
 
     def restore(self, packed: Packed) -> Any:
@@ -167,7 +171,7 @@ class Unpacked:
         modules.start_copies()
         buffers = iter(packed[2:])
         with bulk(torch_functions=True):
-            listed = pickle.loads(packed[1], buffers=buffers).build()
+            listed, self.layouts = pickle.loads(packed[1], buffers=buffers).build()
             reader = _reader(packed[0], buffers, listed)
             call, left_out = reader.load()
             self.shared: list[Any] = listed + reader.load()
@@ -212,7 +216,8 @@ class Changes:
         self._index = dict(zip(map(id, self._shared), count()))
         self._weights = {id(t): t for t in _weights(self.learn) if id(t) in self._index}
         self._frozen = Frozen(list(self._weights.values()))
-        self._before = before = Snapshot([unpacked.call.roots(), modules.copies()], OPTIMIZERS, without=self._weights)
+        roots, without = [unpacked.call.roots(), modules.copies()], {*self._weights, *map(id, unpacked.layouts.tensors)}
+        self._before = before = Snapshot(roots, OPTIMIZERS, without=without, known=unpacked.layouts)
         self._opaque = set(map(id, before.by_kind[Kind.OPAQUE]))
         self._optimizers = [inner for opt in before.stopped for inner in _nested(opt) if id(inner) in self._index]
         self._loaders = [

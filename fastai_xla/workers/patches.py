@@ -29,16 +29,18 @@ from typing import Any, NamedTuple
 from fastai_xla.util.objects import FRAMEWORKS, OURS, is_users_module, package_of
 from fastai_xla.util.pickling import unpacker
 from fastai_xla.util.snapshots import is_dispatcher
-from fastai_xla.workers.modules import CodePacker, is_users_function
+from fastai_xla.workers.modules import CodePacker, is_named, is_users_function
 
 # %% ../../nbs/workers/patches.ipynb #c1f22c4b
 Owner = type | types.ModuleType
 PLAIN = frozenset((bool, int, float, str, type(None)))
+NATIVE = frozenset((types.GetSetDescriptorType, types.MethodDescriptorType, types.WrapperDescriptorType, tuple, dict))
 MISSING = object()
 # These belong to one process: its display, its tools and its runtime.
 TOOLS = """IPython ipykernel ipywidgets jupyter_client traitlets zmq tornado debugpy pydevd jedi parso prompt_toolkit
 pygments google matplotlib matplotlib_inline mpl_toolkits fastprogress pytest pluggy coverage nbdev execnb setuptools
-pkg_resources psutil sympy _pytest __main__ __mp_main__ fastai_xla torch_xla _XLAC jax jaxlib libtpu"""
+pkg_resources psutil sympy mpmath triton fasthtml starlette
+ _pytest __main__ __mp_main__ fastai_xla torch_xla _XLAC jax jaxlib libtpu"""
 LOCAL = frozenset((*TOOLS.split(), *sys.stdlib_module_names))
 # These fill their public lists and dictionaries as they go, and frameworks import their functions.
 LIBRARIES = frozenset((*FRAMEWORKS, "numpy", "pandas", "scipy", "sklearn", "PIL", "plum", "spacy", "huggingface_hub"))
@@ -160,6 +162,8 @@ class Scanner:
 
     def _author(self, value: object) -> tuple[bool, tuple[str, ...]]:
         "Whether the user wrote some of `value`, and the extensions that did."
+        if type(value) in NATIVE:
+            return False, ()
         if id(value) not in self._authors:
             own = list(parts(value))
             modules = [m for m in map(_module_of, own) if package_of(m) not in LOCAL and package_of(m) not in LIBRARIES]
@@ -172,6 +176,7 @@ class Scanner:
             return before
         found = self._found[id(owner)] = _Findings(owner, dict(vars(owner)))
         is_class, package = isinstance(owner, type), package_of(address(owner)[0])
+        home = getattr(sys.modules.get(address(owner)[0]), "__dict__", None)
         for name, value in found.space.items():
             kind = type(value)
             if kind in PLAIN or (kind in (tuple, list, dict) and package not in LIBRARIES):
@@ -180,7 +185,8 @@ class Scanner:
                 continue
             if is_class and is_dispatcher(type(value)):
                 found.dispatchers.append((value, len(value.methods)))
-            users, extensions = self._author(value)
+            own = kind is types.FunctionType and value.__globals__ is home and not value.__dict__
+            users, extensions = (False, ()) if own else self._author(value)
             if users:
                 found.users[name] = value
             elif package in FRAMEWORKS and (extensions or _is_alias(owner, name, value)):
@@ -197,11 +203,9 @@ def _is_alias(owner: Owner, name: str, value: Any) -> bool:
     "Whether `value` is a function under another's name, as after `F.relu = F.gelu`."
     if type(value) not in (types.FunctionType, types.BuiltinFunctionType) or name.startswith("_"):
         return False
-    if package_of(value.__module__) in LOCAL:
+    if value.__name__ == name and (not isinstance(owner, type) or value.__qualname__ == f"{owner.__name__}.{name}"):
         return False
-    return bool(
-        value.__name__ != name or (isinstance(owner, type) and value.__qualname__ != f"{owner.__name__}.{name}")
-    )
+    return package_of(value.__module__) not in LOCAL and (type(value) is not types.FunctionType or is_named(value))
 
 
 def address(owner: Owner) -> tuple[str, str]:
@@ -316,15 +320,14 @@ class Patcher:
             self._set(owner, name, _shared(owner, copies))
 
     def _follow(self, described: dict[tuple[str, str], dict[str, Any]]) -> None:
-        for _, _, value in list(self._differences(described)):
-            for module in value.modules if isinstance(value, Installed) else ():
-                with suppress(ImportError):
-                    importlib.import_module(module)
+        differences = list(self._differences(described))
+        extensions = [module for *_, value in differences if isinstance(value, Installed) for module in value.modules]
+        for module in extensions:
+            with suppress(ImportError):
+                importlib.import_module(module)
         self._remove(described)
-        changes = [
-            (o, name, _load(o, name, v) if isinstance(v, Installed) else v)
-            for o, name, v in self._differences(described)
-        ]
+        differences = list(self._differences(described)) if extensions else differences
+        changes = [(o, name, _load(o, name, v) if isinstance(v, Installed) else v) for o, name, v in differences]
         for owner, name, value in changes:
             now = vars(owner).get(name)
             if type(now) is type(value) and isinstance(now, list | dict):  # others may have imported it by name

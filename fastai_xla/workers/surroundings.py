@@ -121,10 +121,11 @@ class Process:
         importlib.invalidate_caches()
         self._set_environ(first_environ, around.environ)
         tempfile.tempdir = None
-        for name in around.modules:
-            if name.startswith("fastai."):  # importing one of these patches others
+        # Importing one of fastai's modules patches others.
+        if new := [name for name in around.modules if name.startswith("fastai.") and name not in sys.modules]:
+            for name in new:
                 importlib.import_module(name)
-        self._patcher.note_stock()
+            self._patcher.note_stock()
         vars(defaults).update(around.defaults)
         torch.set_default_dtype(around.dtype)
         if around.precision != self._precision:  # otherwise it stays as a function given to `xla_run` may have set it
