@@ -10,11 +10,21 @@ Modules:
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
+- `fastai_xla.data.batches`: One core's batches for a pass over a loader: drawn once, loaded ahead, and moved to the device.
 - `fastai_xla.data.errors`: Say which item could not be loaded, and from which file.
 - `fastai_xla.data.feed`: Load and transform batches outside the training process.
+- `fastai_xla.data.images`: Run fastai's stock image transforms as one warp and one table, and send bytes to the device.
 - `fastai_xla.data.indices`: Which items each core reads. Integers only.
 - `fastai_xla.data.padding`: Bring batches of text to a few lengths, without changing what the model computes.
-- `fastai_xla.data.sources`: Turn a loader into one core's list of batches to load, keeping the loader's own behaviour.
+- `fastai_xla.data.plan`: What one core is to load in one pass.
+- `fastai_xla.data.relay`: Give every core a batch at every step, however unevenly a stream was split.
+- `fastai_xla.data.shuffles`: What a loader remembers from one epoch for the next.
+- `fastai_xla.data.sources`: Split a loader into drawing an order and loading a batch, keeping the loader's own behaviour.
+- `fastai_xla.data.stock_transforms`: Prove that an image transform is fastai's own, in a version whose arithmetic is known.
+- `fastai_xla.data.stream_pass`: Start a stream's readers, take an epoch's steps from them, and say if it fell short.
+- `fastai_xla.data.streams`: One loader process's share of a stream.
+- `fastai_xla.data.transfer`: A batch, and its way from the host to the device.
+- `fastai_xla.data.warps`: Gather a batch's geometric and lighting transforms, then resample each image once.
 - `fastai_xla.faults`: Turn what went wrong on a core into an error that says what to do.
 - `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.

@@ -20,7 +20,6 @@ __all__ = []
 import inspect
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -40,8 +39,18 @@ from fastai_xla.workers.surroundings import find_patches
 PREDICTIONS = ("validate", "get_preds", "tta")  # the training loader's batch size does not apply to these
 
 
-def _call_method(learn: Learner, name: str, args: Any, kwargs: Any) -> Any:
+def _call_method(learn: Learner, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    if name == "lr_find" and not sources.source_of(learn.dls.train).indexed:
+        return _lr_find(learn, learn.fit, args, kwargs)
     return getattr(learn, name)(*args, **kwargs)
+
+
+def _lr_find(learn: Learner, fit: Callable[..., None], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
+    "fastai's `lr_find` around `fit`. It is not shown the loader, which may have no length: `fit` counts the epochs."
+    stand_in = SimpleNamespace(
+        dls=SimpleNamespace(train=[0]), recorder=learn.recorder, no_logging=learn.no_logging, fit=fit
+    )
+    return Learner.lr_find(stand_in, *args, **kwargs)
 
 # %% ../nbs/learner.ipynb #1cade5b8
 @patch
@@ -54,6 +63,8 @@ def xla_run(
     start_method: str = "fork",  # Handed to `xmp.spawn`
     sync_bn: bool = False,  # Take BatchNorm's statistics over all cores' batches
     replay: bool = True,  # Reuse a traced step where that cannot change the result
+    fast_images: bool = True,  # Augment training images in one warp each; `False` runs fastai's transforms as they are
+    steps_per_epoch: int | None = None,  # The training steps of an epoch, for a stream that has no length
     **kwargs: Any,
 ) -> Any:
     "Run `fn` on every core, and return core 0's result."
@@ -65,7 +76,8 @@ def xla_run(
         )
     if not callable(fn):
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass a function that takes the learner.")
-    options = Options(num_cores, as_callbacks(master_cbs, "master_cbs"), start_method, sync_bn, replay)
+    masters = as_callbacks(master_cbs, "master_cbs")
+    options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch)
     hw = hardware.hardware()
     cores = hardware.resolve_cores(num_cores, hw)
     call = Call(self, fn, args, kwargs, options, find_patches())
@@ -84,7 +96,8 @@ def _on_cores(learn: Learner, name: str, given: inspect.BoundArguments, options:
 
 def _train(learn: Learner, name: str, given: inspect.BoundArguments, options: dict[str, Any]) -> Any:
     if cores := hardware.resolve_cores(options.get("num_cores"), hardware.hardware()):
-        sources.check_trainable(learn.dls.train, cores)  # here, before the wait for workers
+        steps = Options(steps_per_epoch=options.get("steps_per_epoch")).steps_per_epoch
+        sources.check_trainable(learn.dls.train, cores, steps)  # here, before the wait for workers
     return _on_cores(learn, name, given, options)
 
 
@@ -92,8 +105,7 @@ def _find_lr(learn: Learner, name: str, given: inspect.BoundArguments, options: 
     quiet = given.signature.bind(**{**given.arguments, "show_plot": False, "suggest_funcs": None})
     _train(learn, name, quiet, options)
     # With nothing left to fit, fastai's own method makes the suggestion and the plot from the recorder.
-    fitted = SimpleNamespace(dls=learn.dls, recorder=learn.recorder, no_logging=nullcontext, fit=noop)
-    return Learner.lr_find(fitted, *given.args[1:], **given.kwargs)
+    return _lr_find(learn, noop, given.args[1:], given.kwargs)
 
 
 def _add_method(name: str, run: Callable[[Learner, str, inspect.BoundArguments, dict[str, Any]], Any]) -> None:

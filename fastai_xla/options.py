@@ -11,6 +11,7 @@ __all__ = []
 # %% ../nbs/options.ipynb #27ae8f4b
 import multiprocessing
 from dataclasses import dataclass
+from numbers import Integral
 
 from fastai.callback.core import Callback
 from fastcore.foundation import L
@@ -31,6 +32,9 @@ class Options:
     def __post_init__(self) -> None:
         if self.start_method not in (methods := multiprocessing.get_all_start_methods()):
             raise ValueError(f"`start_method` is {self.start_method!r}. Use one of {methods}.")
+        steps = self.steps_per_epoch
+        if steps is not None and (isinstance(steps, bool) or not isinstance(steps, Integral) or steps < 1):
+            raise ValueError(f"`steps_per_epoch` is {steps!r}. Pass a whole number of at least 1.")
 
 
 def as_callbacks(cbs: Callback | list[Callback] | None, argument: str) -> tuple[Callback, ...]:
