@@ -45,6 +45,24 @@ def test_a_log_of_to_xla_gets_the_table_alone():
     assert re.fullmatch(f"Running on .*\n{HEAD}\n{ROW}\n{ROW}\n({HEAD}\n)*", printed), printed
 
 
+@full
+def test_a_stream_has_a_bar_under_to_xla():
+    run_script("""
+        from helpers import *
+
+        class Stream(torch.utils.data.IterableDataset):
+            def __iter__(self):
+                return zip(*digits())
+
+        learn = learner()
+        learn.dls.train = DataLoader(Stream(), bs=BS)
+        sys.stdout = terminal = io.StringIO()
+        terminal.isatty = lambda: True
+        learn.to_xla(steps_per_epoch=5).fit(1)
+        assert "100.00% [5/5" in terminal.getvalue() and len(learn.recorder.losses) == 5, terminal.getvalue()
+    """)
+
+
 def test_a_kernel_has_bars_only_if_someone_is_there():
     "Front ends allow `input`. nbclient, which runs notebooks for nbconvert and papermill, does not."
     cell = """if True:
