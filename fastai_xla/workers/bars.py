@@ -12,9 +12,10 @@ Bars that the user has put in place of fastprogress's own are left alone."""
 __all__ = []
 
 # %% ../../nbs/workers/bars.ipynb #d3c9f254
+import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 
 import fastai.callback.progress
@@ -70,18 +71,30 @@ _UNWATCHED = {
 }
 
 
+def has_length(items: Sized) -> bool:
+    "False for a stream, whose bar gets its total from the pass, at the first step."
+    try:
+        return len(items) >= 0
+    except TypeError:
+        return False
+
+
+def _make(bar: Callable[..., ProgressBar], gen: Sized, *args: object, **kwargs: object) -> ProgressBar:
+    if not (args or "total" in kwargs or has_length(gen)):
+        kwargs["total"] = "noinfer"
+    return bar(gen, *args, **kwargs)
+
+
 @contextmanager
 def suited_to_output() -> Iterator[None]:
-    "The bars that fastai makes in the block draw nothing, unless someone is watching."
-    modules = () if is_watched() else (fastai.callback.progress, fastai.learner)
-    found = [
-        (module, name, getattr(module, name, None)) for module in modules for name in ("master_bar", "progress_bar")
-    ]
-    stock = [(module, name, bar) for module, name, bar in found if bar in _UNWATCHED]
-    for module, name, bar in stock:
-        setattr(module, name, _UNWATCHED[bar])
+    "The bars that fastai makes in the block accept a stream, and draw nothing unless someone is watching."
+    modules, names = (fastai.callback.progress, fastai.learner), ("master_bar", "progress_bar")
+    found = [(module, name, getattr(module, name)) for module in modules for name in names if hasattr(module, name)]
+    replacements = {} if is_watched() else _UNWATCHED
+    for module, name, bar in found:
+        setattr(module, name, functools.partial(_make, replacements.get(bar, bar)))
     try:
         yield
     finally:
-        for module, name, bar in stock:
+        for module, name, bar in found:
             setattr(module, name, bar)

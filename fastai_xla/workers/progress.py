@@ -28,7 +28,7 @@ from fastprogress.fastprogress import ProgressBar, format_time
 
 from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.util.stats import ADVICE
-from fastai_xla.workers.bars import suited_to_output
+from fastai_xla.workers.bars import has_length, suited_to_output
 
 Send = Callable[..., None]
 
@@ -42,7 +42,7 @@ class RemoteBar:
         self, send: Send, kind: str, gen: Sized, parent: "RemoteBar | None" = None, leave: bool = True
     ) -> None:
         self.send, self.id, self.comment, self._sent = send, next(self._ids), "", 0.0
-        self.total, self.is_master = _length(gen), kind == "master"
+        self.total, self.is_master = len(gen) if has_length(gen) else 1, kind == "master"
         send("new_bar", self.id, kind, self.total, parent and parent.id, leave)
 
     def update(self, value: int) -> None:
@@ -68,13 +68,6 @@ class RemoteBar:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return type(None), ()
-
-
-def _length(gen: Sized) -> int:
-    try:
-        return len(gen)
-    except TypeError:  # the pass explains that it needs a length
-        return 0
 
 
 class Output(io.TextIOBase):
