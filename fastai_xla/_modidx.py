@@ -1994,7 +1994,13 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fastai_xla/workers/weights.py'),
                                             'fastai_xla.workers.weights.Frozen.__init__': ( 'workers/weights.html#frozen.__init__',
                                                                                             'fastai_xla/workers/weights.py'),
+                                            'fastai_xla.workers.weights.Frozen._is_as_uploaded': ( 'workers/weights.html#frozen._is_as_uploaded',
+                                                                                                   'fastai_xla/workers/weights.py'),
                                             'fastai_xla.workers.weights.Frozen.fetch_changed': ( 'workers/weights.html#frozen.fetch_changed',
                                                                                                  'fastai_xla/workers/weights.py'),
+                                            'fastai_xla.workers.weights.Frozen.uploading': ( 'workers/weights.html#frozen.uploading',
+                                                                                             'fastai_xla/workers/weights.py'),
                                             'fastai_xla.workers.weights._digest': ( 'workers/weights.html#_digest',
-                                                                                    'fastai_xla/workers/weights.py')}}}
+                                                                                    'fastai_xla/workers/weights.py'),
+                                            'fastai_xla.workers.weights._identity': ( 'workers/weights.html#_identity',
+                                                                                      'fastai_xla/workers/weights.py')}}}

@@ -124,6 +124,25 @@ def test_an_unchanged_dataset_does_not_come_back(cores, answers):
     assert len(answers) == 2 and max(answers) < 2**17
 
 
+@on(2, full=[1, "2 processes"])
+@pytest.mark.parametrize(
+    "core, order", [(-1, 0), *(pytest.param(*case, marks=full) for case in [(0, 0), (0, 99), (-1, 99)])]
+)
+def test_an_error_after_an_epoch_keeps_that_epoch(cores, core, order):
+    "The recorder's order is 50."
+
+    class Fail(Callback):
+        def after_epoch(self):
+            if self.epoch == 1 and rank() == core % cores:
+                raise ValueError("no room")
+
+    Fail.order, plain, learn = order, learner(), learner(cores)
+    plain.fit(2)
+    with pytest.raises(XLAWorkerError, match="ValueError: no room"):
+        learn.xla_fit(3, cbs=Fail(), num_cores=cores)
+    assert_same_training(learn, plain)
+
+
 def with_frozen_body(cores):
     learn = learner(cores, lambda: mlp(nn.Linear(16, 2**15), nn.Linear(2**15, 16)))
     learn.model[1:3].requires_grad_(False)
@@ -135,6 +154,18 @@ def test_frozen_weights_go_once_and_never_come_back(cores, answers):
     learn.xla_fit(2, cbs=SaveModelCallback(), num_cores=cores)  # it loads the same frozen weights
     frozen = learn.model[1].weight.nbytes
     assert len(answers) == 6 and max(answers) < frozen / 8 and calls._Warm.pool.arena.written < frozen / 8
+
+
+def test_frozen_weights_are_not_fetched_from_the_device(cores):
+    def fetched(learn):
+        import torch_xla.debug.metrics as met
+
+        before = (met.metric_data("InboundData") or [0, 0])[1]
+        learn.fit(2)
+        return met.metric_data("InboundData")[1] - before
+
+    learn = with_frozen_body(cores)
+    assert 0 < learn.xla_run(fetched, num_cores=cores) < learn.model[1].weight.nbytes / 4
 
 
 def test_a_frozen_weight_that_was_changed_comes_back(cores):

@@ -215,7 +215,7 @@ class Changes:
         self.left_behind: list[str] = []  # attributes of the user's objects that could not be sent back
         self._index = dict(zip(map(id, self._shared), count()))
         self._weights = {id(t): t for t in _weights(self.learn) if id(t) in self._index}
-        self._frozen = Frozen(list(self._weights.values()))
+        self.frozen = Frozen(list(self._weights.values()))
         roots, without = [unpacked.call.roots(), modules.copies()], {*self._weights, *map(id, unpacked.layouts.tensors)}
         self._before = before = Snapshot(roots, OPTIMIZERS, without=without, known=unpacked.layouts)
         self._opaque = set(map(id, before.by_kind[Kind.OPAQUE]))
@@ -287,7 +287,7 @@ class Changes:
         found, anew = self._updates(zeroed, final)
         wanted = [update[1] for update in found if update[0] is updates.set_tensor]
         wanted += optimizers.state_tensors(self.learn.opt) if self.learn.opt else []
-        on_host = self._frozen.fetch_changed(wanted, fetch)
+        on_host = self.frozen.fetch_changed(wanted, fetch)
         for update in found:
             if update[0] is updates.set_tensor and id(update[1]) not in on_host:
                 update[2] = None

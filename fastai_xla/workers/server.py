@@ -152,7 +152,8 @@ def _run(
     seeds.set_state(around.random)
     replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for the device, outside a pass
     agreement.share_weights(learn, replica)
-    loop.attach(learn, replica, call.options, per_core=True)
+    with changes.frozen.uploading(replica.graphs) if changes else nullcontext():
+        loop.attach(learn, replica, call.options, per_core=True)
 
     def answer(final: bool, result: object = None) -> Packed:
         assert changes
