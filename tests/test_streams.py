@@ -9,7 +9,7 @@ from helpers import *
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.data import IterableDataset, get_worker_info
 
-from fastai_xla.data import sources
+from fastai_xla.data import sources, streams
 from fastai_xla.data.batches import Loaders
 
 datasets.config.HF_HUB_OFFLINE = True  # or `load_dataset` reports each use
@@ -184,6 +184,38 @@ def test_skip_never_lets_the_validation_items_in(cores):
     learn = streaming(Pairs(hugging_face().skip(10).shuffle(0, buffer_size=10), "n"))
     learn.xla_fit(2, num_cores=cores, steps_per_epoch=5)
     assert all(sorted(sum(epoch, [])) == list(range(10, 50)) for epoch in learn.steps.epochs)
+
+
+def test_a_stream_is_not_split_where_that_would_change_its_items():
+    class Rest(Pairs):
+        def __iter__(self):
+            return (record for i, record in enumerate(self.records) if i % 10)
+
+    def reason(dataset):
+        return streams.reason_not_to_split(sources.source_of(TorchLoader(dataset, SIZE)))
+
+    assert "`Rest` counts its items" in reason(Rest(hugging_face(), "n"))
+    assert "`slice`" in reason(web().records.slice(10, None))
+    assert "chains" in reason(Shards() + Numbers())
+    assert reason(Shards() + Shards()) is None
+
+
+def test_a_stream_of_images_takes_the_fast_path(cores):
+    class Pictures(Numbers):
+        def __iter__(self):
+            return ((PILImage.create(np.full((6, 6, 3), 5 * n, np.uint8)), tensor([float(n)])) for n in range(50))
+
+    class Check(Callback):
+        def before_batch(self):
+            if self.training:
+                assert self.learn._xla_step.batch.host[0].dtype == torch.uint8
+                assert_close(TensorBase(self.x).cpu().mean((1, 2, 3)) * 51, self.y.cpu()[:, 0], check_stride=False)
+
+    tfms = dict(after_item=Pipeline(ToTensor()), after_batch=Pipeline([IntToFloatTensor(), Flip()]))
+    learn = streaming(Pictures(), SIZE, DataLoader, n=16, **tfms)
+    learn.dls.loaders[1], learn.model = [], nn.Sequential(nn.Flatten(), nn.Linear(108, 1))
+    learn.xla_fit(1, cbs=Check(), num_cores=cores)
+    assert learn.steps.epochs == [[list(range(8)), list(range(8, 16))]]
 
 
 def test_a_stream_that_ends_early_warns_and_later_epochs_are_whole(cores, capsys):

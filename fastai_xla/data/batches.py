@@ -99,12 +99,10 @@ class Loaders:
         rank, cores = (0, 1) if everything else (replica.rank, replica.cores)
         shared = wide and ragged and cores > 1
         if isinstance(source, Stream):
-            mine, rounds = [], self._steps(dl, False, cores) if training else self._guess_steps(source, cores)
+            rounds, mine = self._steps(dl, False, cores) if training else self._guess_steps(source, cores), []
         elif wide:
-            mine, rounds = (
-                order if shared else [idxs[indices.part(len(idxs), rank, cores)] for idxs in order],
-                len(order),
-            )
+            rounds = len(order)
+            mine = order if shared else [idxs[indices.part(len(idxs), rank, cores)] for idxs in order]
         else:
             rounds = len(order) // cores if training else -(-len(order) // cores)
             mine = [order[i] for i in indices.deal(len(order), rank, cores, drop_last=training)]

@@ -44,9 +44,10 @@ from fastai_xla.data.sources import Job, Source, Stream
 from fastai_xla.data.streams import Piece, Reader, Share, Verdict
 from fastai_xla.util import memory, trees
 from fastai_xla.util.channel import Channel
-from fastai_xla.util.objects import Survey
+from fastai_xla.util.objects import is_users_class
 from fastai_xla.util.pickling import Packer, unpacker
 from fastai_xla.util.processes import ending
+from fastai_xla.util.snapshots import Snapshot
 
 # %% ../../nbs/data/feed.ipynb #1700f46b
 FASTAIS_MOST = 16  # loader processes, unless told otherwise
@@ -80,7 +81,7 @@ class _BatchPacker(Packer):
             and obj.untyped_storage().nbytes() > 2 * obj.nbytes
         ):
             obj = trees.like(trees.plain(obj).clone(), obj)  # a few rows of the dataset would bring all of it
-        if isinstance(obj, type) and (obj.__module__ == "__main__" or "<locals>" in obj.__qualname__):
+        if isinstance(obj, type) and (is_users_class(obj) or "<locals>" in obj.__qualname__):
             return _class_at, (id(obj), obj.__qualname__)
         return super().reducer_override(obj)
 
@@ -126,9 +127,13 @@ def load_here(source: Source, jobs: list[Job]) -> Iterator[Any]:
     return (job.run(source) for job in jobs)
 
 # %% ../../nbs/data/feed.ipynb #1ebe4c0e
-def _survey(dl: object) -> Survey:
-    sent = TEXT_ORDER if is_language_model(dl) else ()
-    return Survey(dl, "dl", stop=(Learner, Callback), skip=tuple(f"dl.{name}" for name in ("rng", *sent)))
+def _snapshot(dl: object) -> Snapshot:
+    "Of `dl`, but for its generator, and for what is sent with the jobs."
+    skip = {id(dl): {"rng", "it", "_DataLoader__idxs"}}
+    for path in TEXT_ORDER if is_language_model(dl) else ():
+        *owners, name = path.split(".")
+        skip.setdefault(id(functools.reduce(getattr, owners, dl)), set()).add(name)
+    return Snapshot(dl, stop=(Learner, Callback), skip=skip)
 
 
 class Feed:
@@ -136,7 +141,7 @@ class Feed:
 
     def __init__(self, source: Source, count: int) -> None:
         self.source, self.busy = source, False
-        self._survey, self._lock = _survey(source.dl if source.indexed else None), threading.Lock()
+        self._snapshot, self._lock = _snapshot(source.dl if source.indexed else None), threading.Lock()
         self.workers: dict[int, Channel] = {}
         self._shown: set[Any] = set()  # warnings
         _class_at.cache_clear()
@@ -160,21 +165,15 @@ class Feed:
 
     def is_current(self) -> bool:
         "Whether the processes are idle, and still hold the loader as it is now."
-        if (
-            self.busy
-            or not self.source.indexed
-            or any(isinstance(o, Learner | Callback) for _, o in self._survey.objects)
-        ):
-            return False
-        return self._survey.difference(_survey(self.source.dl)) is None
+        return not self.busy and self.source.indexed and not self._snapshot.stopped and self._snapshot.is_current()
 
     @contextmanager
     def overlooking(self) -> Iterator[None]:
         "What the block changes in the loader is no reason to start the processes again."
         current = self.is_current()
         yield
-        if current:
-            self._survey = _survey(self.source.dl)
+        if current and not self._snapshot.is_current():
+            self._snapshot = _snapshot(self.source.dl)
 
     def load(self, jobs: list[Job]) -> Iterator[Any]:
         "The batch of each job, in order. Each process works ahead until its socket is full."

@@ -27,6 +27,7 @@ from torch.utils.data._utils import worker  # `get_worker_info` returns its `_wo
 from fastai_xla.data import errors, shuffles
 from fastai_xla.data.sources import Stream
 from fastai_xla.util import seeds
+from fastai_xla.util.objects import is_users, names_in
 
 # %% ../../nbs/data/streams.ipynb #42651219
 class Share(NamedTuple):
@@ -67,6 +68,13 @@ class _WorkerInfo:
         return self.facts[name]
 
 
+def _counts_items(part: object) -> bool:
+    "Whether `part` is the user's and may pick items by their position in a stream that it does not split itself."
+    code = getattr(getattr(type(part), "__iter__", None), "__code__", None)
+    names = set(names_in(code)) if code and is_users(code.co_filename) else set()
+    return bool(names & {"enumerate", "islice"}) and not names & {"get_worker_info", "num_workers"}
+
+
 def reason_not_to_split(stream: Stream) -> str | None:
     "Why `stream` must be read whole, even if it would split itself."
     if not stream.can_split:
@@ -74,9 +82,15 @@ def reason_not_to_split(stream: Stream) -> str | None:
     parts = shuffles.parts(stream.dl).values()
     if shuffles.picks_by_position(parts):
         return "`skip` and `take` would pick other items from a part of the shards"
+    if counting := [type(part).__name__ for part in parts if _counts_items(part)]:
+        return f"`{counting[0]}` counts its items, and might pick others from a part of them"
+    if any(len(set(map(type, part.datasets))) > 1 for part in parts if shuffles.is_a(part, "ChainDataset")):
+        return "it chains datasets of several kinds, which may not all split"
     stages = [stage for part in parts if shuffles.is_a(part, "DataPipeline") for stage in part.pipeline]
     if stages and not any(getattr(stage, "__name__", "") == "split_by_worker" for stage in stages):
         return "the WebDataset has no `split_by_worker`"
+    if any(getattr(stage, "f", None) is itertools.islice for stage in stages):
+        return "`slice` would pick other items from a part of the shards"
     return None
 
 # %% ../../nbs/data/streams.ipynb #a4199d1f
