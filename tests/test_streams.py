@@ -213,7 +213,8 @@ def test_a_stream_of_images_takes_the_fast_path(cores):
 
     tfms = dict(after_item=Pipeline(ToTensor()), after_batch=Pipeline([IntToFloatTensor(), Flip()]))
     learn = streaming(Pictures(), SIZE, DataLoader, n=16, **tfms)
-    learn.dls.loaders[1], learn.model = [], nn.Sequential(nn.Flatten(), nn.Linear(108, 1))
+    learn.dls.loaders[1] = [(torch.zeros(1, 3, 6, 6), torch.zeros(1, 1))]
+    learn.model = nn.Sequential(nn.Flatten(), nn.Linear(108, 1))
     learn.xla_fit(1, cbs=Check(), num_cores=cores)
     assert learn.steps.epochs == [[list(range(8)), list(range(8, 16))]]
 
