@@ -33,12 +33,14 @@ Modules:
 - `fastai_xla.overrides.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
 - `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
+- `fastai_xla.overrides.distances`: Norms of order 0 and infinity, and what is built on them.
 - `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.overrides.formulas`: Activations and norms that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
 - `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
+- `fastai_xla.overrides.pooling`: The options of pooling that XLA gets wrong.
 - `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 - `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.

@@ -192,6 +192,31 @@ def test_activations_and_norms(cores):
     assert_on_device(both(cores, "fit", 1, make=branches(layers, rows(2, 4)), atol=1e-5))
 
 
+def test_pooling(cores):
+    def layers():
+        found = [
+            nn.Sequential(nn.ReLU(), nn.MaxPool2d(3, 2, 1, dilation=(1, 2), ceil_mode=True)),
+            nn.AvgPool2d(3, 2, 1, count_include_pad=False, divisor_override=2),
+        ]
+        return {str(i): nn.Sequential(nn.Conv2d(1, 2, 1), layer) for i, layer in enumerate(found)}
+
+    assert_on_device(both(cores, "fit", 1, make=branches(layers, rows(1, 5, 6)), atol=1e-5))
+
+
+def test_norms_of_any_order(cores):
+    def layers():
+        found = [
+            lambda x: x.norm(math.inf, 2) + torch.norm(x, -math.inf, dim=2) + x.relu().norm(0, 2) + x.norm(dim=2),
+            lambda x: F.normalize(x, math.inf, 2),
+            lambda x: F.pairwise_distance(x, x.flip(2).tanh(), math.inf),
+            lambda x: F.triplet_margin_loss(x, x.tanh(), x.cos(), p=math.inf, reduction="none"),
+            lambda x: torch.stack([row.amax() + row.dist(row.cos(), math.inf) + F.pdist(row, math.inf) for row in x]),
+        ]
+        return {str(i): nn.Sequential(nn.Linear(4, 4), Lambda(function)) for i, function in enumerate(found)}
+
+    assert_on_device(both(cores, "fit", 1, make=branches(layers, rows(2, 4)), atol=1e-5))
+
+
 # Parametrizations
 
 

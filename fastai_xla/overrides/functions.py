@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_xla.overrides import embeddings, formulas, indexing, resizing, sequences
+from fastai_xla.overrides import distances, embeddings, formulas, indexing, pooling, resizing, sequences
 
 # %% ../../nbs/overrides/functions.ipynb #05873317
 Function = Callable[..., Any]
@@ -31,11 +31,14 @@ def _around(wrapper: Function, *functions: Function) -> dict[Function, Function]
     return {function: partial(wrapper, function) for function in functions}
 
 
+def _by_dims(wrapper: Function, *functions: Function) -> dict[Function, Function]:
+    "The same for the 1-D, 2-D and 3-D forms of a function. `wrapper` also takes that number."
+    return {function: partial(wrapper, function, dims) for dims, function in enumerate(functions, 1)}
+
+
 REPLACEMENTS: dict[Function, Function] = {
     F.interpolate: resizing.interpolate,
-    F.adaptive_avg_pool1d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool1d, 1),
-    F.adaptive_avg_pool2d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool2d, 2),
-    F.adaptive_avg_pool3d: partial(resizing.adaptive_avg_pool, F.adaptive_avg_pool3d, 3),
+    **_by_dims(resizing.adaptive_avg_pool, F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d),
     F.embedding: embeddings.embedding,
     F.embedding_bag: embeddings.embedding_bag,
     torch._pack_padded_sequence: sequences.pack_padded,
@@ -43,11 +46,21 @@ REPLACEMENTS: dict[Function, Function] = {
     **_around(sequences.recurrent, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     **_around(indexing.with_own_index, *indexing.TAKE_AN_INDEX),
     **_around(indexing.within_bounds, Tensor.__getitem__, Tensor.__setitem__),
-    **_around(
-        indexing.with_long_indices,
-        *(getattr(F, f"{kind}max_pool{n}d_with_indices") for kind in ("", "adaptive_") for n in (1, 2, 3)),
-    ),
+    **_around(pooling.with_long_indices, *(getattr(F, f"adaptive_max_pool{n}d_with_indices") for n in (1, 2, 3))),
+    **_by_dims(pooling.max_pool, F.max_pool1d, F.max_pool2d, F.max_pool3d),
+    **_by_dims(pooling.max_pool, torch.max_pool1d, torch.max_pool2d, torch.max_pool3d),
+    **_by_dims(pooling.max_pool, F.max_pool1d_with_indices, F.max_pool2d_with_indices, F.max_pool3d_with_indices),
+    **_by_dims(pooling.avg_pool, F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
     **_around(formulas.also_of_a_scalar, F.softmax, F.softmin, F.log_softmax),
+    **_around(distances.over_all_dims, torch.amax, torch.amin, Tensor.amax, Tensor.amin),
+    torch.norm: distances.norm,
+    Tensor.norm: distances.norm,
+    torch.dist: distances.dist,
+    Tensor.dist: distances.dist,
+    F.normalize: distances.normalize,
+    F.pairwise_distance: distances.pairwise_distance,
+    F.pdist: distances.pdist,
+    F.triplet_margin_loss: distances.triplet_margin_loss,
     F.elu: formulas.elu,
     F.celu: formulas.celu,
     torch.celu: formulas.celu,
