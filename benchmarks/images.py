@@ -62,12 +62,19 @@ def measure():
         for name, recipe in RECIPES.items():
             item_tfms, batch_tfms = recipe()
             batch_tfms.append(fastai.Normalize.from_stats(*fastai.imagenet_stats))
-            dl = fastai.ImageDataLoaders.from_folder(
+            dls = fastai.ImageDataLoaders.from_folder(
                 folder, valid_pct=0.2, seed=0, item_tfms=item_tfms, batch_tfms=batch_tfms, bs=32, num_workers=0
-            ).train
+            )
+            dl = dls.train
             runs = [(cost(dl.__iter__), cost(fastai.partial(fast_batches, dl))) for _ in range(3)]
             (plain, plain_size), (fast, fast_size) = map(min, zip(*runs, strict=True))
             rows.append((f"CPU ms an image, {name}", f"{fast:.1f}, against fastai's {plain:.1f} ({fast / plain:.2f}×)"))
+            rows.append(
+                (
+                    "The same in validation, which is fastai's",
+                    f"{min(cost(dls.valid.__iter__) for _ in range(3))[0]:.1f}",
+                )
+            )
     sizes = f"{fast_size:,.0f}, against fastai's {plain_size:,.0f} ({fast_size / plain_size:.2f}×)"
     return [*rows, ("Bytes an image sent to the device", sizes)]
 

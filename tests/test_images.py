@@ -125,6 +125,17 @@ def test_joined_transforms_differ_by_interpolation(name, pad_mode):
     assert exact.mean() < (2 if name in ("averaged", "padded") else 0.6)  # fastai's averaging moves pixels by a half
 
 
+@full
+@pytest.mark.parametrize(
+    "item, options, mean, most",
+    [(Resize(460), dict(size=224, min_scale=0.75), 1.55, 15), (RandomResizedCrop(224), {}, 0.85, 10)],
+)
+def test_the_books_recipes_at_full_size(item, options, mean, most):
+    dls = loader(item, aug_transforms(**options), lambda i: PHOTOS[i % 2][i : i + 375, i : i + 500])
+    apart = torch.cat([levels_apart(dls, seed) for seed in range(4)])
+    assert apart.mean() < mean and apart.quantile(0.99) < most
+
+
 def test_the_resize_joins_the_warp_and_only_then():
     assert side_by_side(loader(*recipes("zeros")["presizing"]))[2].joins
     for tfms in (None, Normalize.from_stats(*imagenet_stats), Normalize(0.5, 0.25), Normalize()):

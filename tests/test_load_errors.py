@@ -68,8 +68,8 @@ def test_a_batch_transform_names_the_batch(files):
     assert first_line(dl, [4, 5, 6, 7]).startswith(f"The batch of items 4 ({files[4]}), 5 ({files[5]}), 6 (")
 
 
-@pytest.mark.parametrize("bad, index", [(5, 5), (23, 1)], ids=["in a loader process", "on the core"])
 @full
+@pytest.mark.parametrize("bad, index", [(5, 5), (23, 1)], ids=["in a loader process", "on the core"])
 def test_a_truncated_image_in_a_fit(cores, files, bad, index):
     learn = Learner(from_files(files), nn.Sequential(nn.Flatten(), nn.Linear(3072, 2)))
     truncate(files[bad])
