@@ -6,10 +6,10 @@ from helpers import *
 
 EXTENSION = """
 from fastai.basics import *
-DIVISOR, OPTIONS = 2, {"gain": 1}
+DIVISOR, OPTIONS, config = 2, {"gain": 1}, SimpleNamespace(gain=1)
 
 @patch
-def _backward(self: Learner): (self.loss_grad / DIVISOR * OPTIONS["gain"]).backward()
+def _backward(self: Learner): (self.loss_grad / DIVISOR * OPTIONS["gain"] * config.gain).backward()
 """
 
 
@@ -79,7 +79,7 @@ def test_an_extensions_patch_and_settings_apply_until_they_are_undone(cores, mod
         undo.setattr(Learner, "_orig__backward", Learner._backward, raising=False)
         extension = module("extension", EXTENSION, installed=True)
         both(cores, "fit", 1, make=make)
-        extension.DIVISOR, extension.OPTIONS["gain"] = 4, 3
+        extension.DIVISOR, extension.OPTIONS["gain"], extension.config.gain = 4, 3, 0.5
         both(cores, "fit", 1, make=make)
     both(cores, "fit", 1, make=make)
 

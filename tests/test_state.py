@@ -6,6 +6,7 @@ from helpers import *
 
 from fastai_xla import calls
 from fastai_xla.util.channel import Channel
+from fastai_xla.util.memories import Table
 from fastai_xla.util.snapshots import Snapshot
 
 
@@ -31,7 +32,9 @@ EDITS = {
     "slots": (Slotted, lambda x: setattr(x, "count", x.count + 1), lambda x: x.count),
     "bytes": (bytearray, lambda x: x.append(1), len),
     "an array.array": (lambda: arrays.array("i"), lambda x: x.append(1), len),
-    "opaque": (lambda: [io.StringIO()], lambda x: x[0].write("a"), lambda x: len(x[0].getvalue())),
+    "a log": (io.StringIO, lambda x: x.write("a"), lambda x: len(x.getvalue())),
+    "metadata": (lambda: TensorImage([0], n=0), lambda x: setattr(x, "n", x.n + 1), lambda x: x.n),
+    "opaque": (lambda: [iter(range(9))], lambda x: next(x[0]), lambda x: 9 - operator.length_hint(x[0])),
 }
 
 
@@ -42,6 +45,38 @@ def test_a_snapshot_sees_each_kind_of_change_and_nothing_else(kind):
     assert read(held) == 0 and before.is_current()
     edit(held)
     assert not before.is_current()
+
+
+def test_a_snapshot_follows_a_transform_to_the_globals_that_it_reads():
+    scale = {"by": 1}
+
+    class Scale(Transform):
+        def encodes(self, x):
+            return x * scale["by"]
+
+    before = Snapshot(tfm := Scale())
+    assert tfm(1) == 1 and before.is_current()
+    scale["by"] = 2
+    assert not before.is_current()
+
+
+def test_tensors_and_arrays_arrive_with_their_values_and_their_overlaps():
+    x, labels = torch.rand(100, 6), np.arange(24).reshape(4, 6)
+    views = [
+        *x[torch.randperm(100)],
+        *x.T,
+        *x[:40].unfold(0, 3, 1),
+        x[:0],
+        x[0].expand(3, 6),
+        *[x[5] for _ in range(20)],
+    ]
+    sent = [*views, torch.tensor(True), x.bfloat16(), labels, labels[::-1, 1], labels.T, torch.from_numpy(labels)[1]]
+    built, layouts = pickle.loads(pickle.dumps(Table(sent), protocol=5)).build()
+    assert len(set(map(id, built))) == len(sent) and not layouts.moved()
+    for copy_, original in zip(built, sent, strict=True):
+        assert type(copy_) is type(original) and copy_.dtype == original.dtype and copy_.tolist() == original.tolist()
+    built[-4][1, 1] = -1
+    assert built[-3][2] == built[-2][1, 1] == built[-1][1] == -1 and labels[1, 1] == 7
 
 
 def test_what_cannot_be_looked_into_is_never_current():

@@ -155,6 +155,8 @@ def _reader(cls: type, kind: Kind) -> Callable[[Any], tuple[Any, ...]] | None:
         base: Any = next(base for base in (tuple, frozenset, *CONTAINERS) if issubclass(cls, base))
         entries: Any = _flat if base is dict else base.__iter__
         return entries if cls is dict else lambda obj: (*entries(obj), *attributes(obj, {}).values())
+    if kind is Kind.TENSOR and cls is not Tensor:  # fastai's subclasses have attributes, such as `img_size`
+        return lambda t: _flat(vars(t))
     if kind is Kind.ARRAY:
         return lambda array: tuple(array.flat) if array.dtype == object else ()
     return _code_contents if kind is Kind.CODE else None

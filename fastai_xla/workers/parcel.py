@@ -22,6 +22,7 @@ import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import compress, count
 from typing import Any
@@ -201,9 +202,10 @@ def _skipped(obj: object, names: set[str], final: bool) -> set[str]:
         return set() if final else {name for name in names if "_hooks" in name}
     if isinstance(obj, types.ModuleType):
         return {name for name in names if name.startswith("__")}
-    if type(obj).__getstate__ is not object.__getstate__ and isinstance(state := obj.__getstate__(), dict):
-        now = attributes(obj)  # a handle or a cache, if pickling drops it or blanks it
-        return {name for name in now if name not in state or (state[name] is None and now[name] is not None)}
+    with suppress(Exception):  # a class with its own `__reduce__` may refuse
+        state, now = obj.__getstate__(), attributes(obj)
+        if isinstance(state, dict) and state.keys() <= now.keys():  # what it drops or blanks is a handle or a cache
+            return {name for name in now if name not in state or (state[name] is None and now[name] is not None)}
     return set()
 
 
@@ -245,6 +247,7 @@ class Changes:
         return updated, replaced
 
     def _updates(self, zeroed: set[int], final: bool) -> tuple[list[list[Any]], set[int]]:
+        "The calls that the notebook is to make, and the `id` of each shared object that has to be sent anew."
         found, changed = list[list[Any]](), list(self._before.changed())
         for storage, views in self._before.written():
             if (view := next((t for t in views if id(t) in self._index), None)) is not None:
@@ -256,7 +259,7 @@ class Changes:
             if not final and key in self._of_the_fit:
                 continue
             if isinstance(obj, Tensor) and obj.is_cpu and key not in self._weights:
-                found.append([updates.set_data, obj, _Value(obj)])
+                found += [[updates.set_data, obj, _Value(obj)], [updates.set_attributes, obj, attributes(obj), []]]
             elif isinstance(obj, Tensor):
                 grad: Tensor | int | None = obj.grad if obj.is_leaf else None
                 grad = 0 if grad is None and key in zeroed else grad

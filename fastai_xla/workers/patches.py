@@ -28,7 +28,7 @@ from typing import Any, NamedTuple
 
 from fastai_xla.util.objects import FRAMEWORKS, OURS, is_users_module, package_of
 from fastai_xla.util.pickling import unpacker
-from fastai_xla.util.snapshots import is_dispatcher
+from fastai_xla.util.snapshots import Kind, is_dispatcher, kind_of
 from fastai_xla.workers.modules import CodePacker, is_named, is_users_function
 
 # %% ../../nbs/workers/patches.ipynb #c1f22c4b
@@ -44,6 +44,7 @@ pkg_resources psutil sympy mpmath triton fasthtml starlette
 LOCAL = frozenset((*TOOLS.split(), *sys.stdlib_module_names))
 # These fill their public lists and dictionaries as they go, and frameworks import their functions.
 LIBRARIES = frozenset((*FRAMEWORKS, "numpy", "pandas", "scipy", "sklearn", "PIL", "plum", "spacy", "huggingface_hub"))
+CONFIGURATIONS = ("config", "cfg", "conf", "settings", "options", "defaults")  # objects whose attributes are settings
 TORCH = ("nn", "optim", "autograd", "amp", "utils", "functional", "linalg", "fft", "special", "distributions")
 
 
@@ -131,6 +132,7 @@ class _Findings:
     foreign: dict[str, tuple[str, ...]] = field(default_factory=dict)  # the extensions behind each; none for an alias
     settings: dict[str, Any] = field(default_factory=dict)
     described: dict[str, Installed] | None = None
+    configurations: dict[str, object] = field(default_factory=dict)
     classes: list[type] = field(default_factory=list)
     dispatchers: list[tuple[Any, int]] = field(default_factory=list)
 
@@ -183,6 +185,8 @@ class Scanner:
                 if not name.startswith(("_", "IN_")):  # fastcore's `IN_NOTEBOOK` and its kin describe a process
                     found.settings[name] = value
                 continue
+            if name.lower() in CONFIGURATIONS and package not in LIBRARIES and kind_of(kind) is Kind.INSTANCE:
+                found.configurations[name] = value
             if is_class and is_dispatcher(type(value)):
                 found.dispatchers.append((value, len(value.methods)))
             own = kind is types.FunctionType and value.__globals__ is home and not value.__dict__
@@ -241,6 +245,10 @@ def find_patches() -> Patches:
         settings = {name: value for name, value in found.settings.items() if _is_setting(value)}
         if settings or found.described:
             described[address(found.owner)] = settings | found.described
+        module, path = address(found.owner) if found.configurations else ("", "")
+        for name, holder in found.configurations.items():
+            own = getattr(holder, "__dict__", {}).items()
+            described[module, f"{path}.{name}".lstrip(".")] = {k: v for k, v in own if k[0] != "_" and _is_setting(v)}
     return Patches(users, pickle.PickleBuffer(pickle.dumps(described)))
 
 # %% ../../nbs/workers/patches.ipynb #a78e65f7
@@ -342,7 +350,7 @@ class Patcher:
             owner: Any = sys.modules.get(module)
             for step in path.split(".") if path else ():
                 owner = getattr(owner, "__dict__", {}).get(step)
-            space = vars(owner) if isinstance(owner, Owner) else None
+            space = getattr(owner, "__dict__", None)
             for name, value in values.items() if space is not None else ():
                 now = space.get(name, MISSING)  # type: ignore[union-attr]
                 if isinstance(value, Installed):

@@ -10,6 +10,7 @@ __all__ = []
 
 # %% ../../nbs/workers/updates.ipynb #2dc7c0c4
 import array
+import io
 import random
 from collections import deque
 from typing import Any
@@ -29,6 +30,8 @@ STATEFUL = (
     pd.DataFrame,
     pd.Series,
     bytearray,
+    io.StringIO,
+    io.BytesIO,
     array.array,
     random.Random,
     np.random.Generator,
