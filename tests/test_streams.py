@@ -265,7 +265,7 @@ def test_validation_needs_no_length(cores):
 
     learn = streaming(Sized())
     found = learn.xla_validate(dl=TorchLoader(Shards(), SIZE), num_cores=cores)
-    assert found == pytest.approx(learn.validate(dl=TorchLoader(Known(), SIZE)))
+    assert_close(tensor(found), tensor(learn.validate(dl=TorchLoader(Known(), SIZE))))
 
 
 @pytest.mark.parametrize("stream", [True, False])
@@ -329,6 +329,6 @@ def test_memory_stays_flat_at_ten_times_the_data(cores):
         return max(sizes)
 
     learn = streaming(Large(), SIZE, DataLoader, n=8).remove_cb(Steps)
-    learn.model = nn.Linear(2**14, 1)
+    learn.model = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Linear(1, 1))
     small, large = learn.xla_run(lambda learn: [peak(learn, steps) for steps in (100, 1000)], num_cores=cores)
     assert large - small < 50 * 2**20  # the larger stream is 450 MB more
