@@ -123,7 +123,7 @@ def can_pickle(obj: object, without: tuple[object, ...] = ()) -> bool:
 
     class Trial(Packer):
         def persistent_id(self, obj: Any) -> int | None:
-            return 0 if id(obj) in left_out else None
+            return 0 if id(obj) in left_out or (type(obj) is Tensor and not obj.__dict__) else None  # slow, and sure
 
     try:
         Trial().dump(obj)
