@@ -330,5 +330,5 @@ def test_memory_stays_flat_at_ten_times_the_data(cores):
 
     learn = streaming(Large(), SIZE, DataLoader, n=8).remove_cb(Steps)
     learn.model = nn.Sequential(nn.AdaptiveAvgPool1d(1), nn.Linear(1, 1))
-    small, large = learn.xla_run(lambda learn: [peak(learn, steps) for steps in (100, 1000)], num_cores=cores)
+    _, small, large = learn.xla_run(lambda learn: [peak(learn, n) for n in (100, 100, 1000)], num_cores=cores)
     assert large - small < 50 * 2**20  # the larger stream is 450 MB more

@@ -1,8 +1,8 @@
 """One core's batches for a pass over a loader: drawn once, loaded ahead, and moved to the device.
 
-A pass begins with a `Plan`. Every core draws an order, and core 0's is the one that counts, so a sampler with a generator of
-its own still gives all cores one order. The batches are loaded ahead in other processes, and `MpDeviceLoader` moves them
-to the device.
+A pass begins with a `Plan`. Every core draws an order, and core 0's is the one that counts, so a sampler with a
+generator of its own still gives all cores one order. The batches are loaded ahead in other processes, and
+`MpDeviceLoader` moves them to the device.
 
 A stream is split among the cores for training, where it can be. For validation and prediction core 0 reads it and deals
 out its batches, since only that keeps their order."""

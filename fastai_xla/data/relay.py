@@ -1,9 +1,9 @@
 """Give every core a batch at every step, however unevenly a stream was split.
 
 Shards are seldom of one size. To stop at the first core that runs out would lose the others' items, and cut the
-schedule short by a number of steps that nobody knows beforehand. So from that moment the cores put what they read in a
-pool, and deal it out in turn. At the very end the items that did not fill a reader's last batch make batches too. An epoch
-then has exactly the steps that its items fill, as it has with an indexed dataset.
+schedule short by a number of steps that nobody knows beforehand. So from that moment the cores put what they read in
+a pool, and deal it out in turn. At the very end the items that did not fill a reader's last batch make batches too.
+An epoch then has exactly the steps that its items fill, as it has with an indexed dataset.
 
 A stream that only core 0 reads is the extreme case: all of it goes through the pool, in its own order."""
 

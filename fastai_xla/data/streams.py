@@ -1,11 +1,12 @@
 """One loader process's share of a stream.
 
-PyTorch has one way to split an `IterableDataset`: it asks `get_worker_info()` which worker it is in, and of how many.
-Hugging Face's streams, WebDataset and any class that wraps them all do. So each loader process of each core poses as one
-worker of a single large loader.
+PyTorch has one way to split an `IterableDataset`: it asks `get_worker_info()` which worker it is in, and of how
+many. Hugging Face's streams, WebDataset and any class that wraps them all do. So each loader process of each core
+poses as one worker of a single large loader.
 
-Nothing declares whether a dataset splits itself, so the first reader finds out by watching what it asks on the way to its
-first item. If it does not ask, that reader goes on alone and no other starts: several would repeat each other's items.
+Nothing declares whether a dataset splits itself, so the first reader finds out by watching what it asks on the way
+to its first item. If it does not ask, that reader goes on alone and no other starts: several would repeat each
+other's items.
 
 Until its first item every reader has the same global seed, so that a list of files which is shuffled and then split is
 split into different parts."""
