@@ -173,7 +173,7 @@ def test_an_error_after_an_epoch_keeps_that_epoch(cores, core, order):
 
     Fail.order, plain, learn = order, learner(), learner(cores)
     plain.fit(2)
-    with pytest.raises(XLAWorkerError, match="ValueError: no room"):
+    with pytest.raises(XLAWorkerError, match=r"ValueError: .*`Fail`.*\s+no room"):
         learn.xla_fit(3, cbs=Fail(), num_cores=cores)
     assert_same_training(learn, plain)
 
