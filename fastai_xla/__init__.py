@@ -5,6 +5,7 @@ Modules:
 - `fastai_xla.all`: `from fastai_xla.all import *` is the whole public interface.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
+- `fastai_xla.backend.reads`: Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
 - `fastai_xla.backend.replica`: The `Replica`: one core's device, collectives and clock. The training code knows torch_xla through it alone.
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
@@ -50,8 +51,13 @@ Modules:
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
-- `fastai_xla.replay.effects`: Watch one step closely: what stops the device, and whether the step's Python matters.
-- `fastai_xla.replay.graph`: Trace a step until it is stable, then run its compiled graph on new inputs.
+- `fastai_xla.replay.graph`: Make a compiled graph from a traced step, and run it for any step that follows the same tape.
+- `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from that alone.
+- `fastai_xla.replay.live`: The weights and other state between replayed steps.
+- `fastai_xla.replay.numbers`: Turn an operand that changes from step to step into an input of the graph.
+- `fastai_xla.replay.replayer`: Decide, call by call, whether a step is replayed or traced.
+- `fastai_xla.replay.tape`: The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
+- `fastai_xla.replay.unseen`: Bring them to the tape's notice.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
 - `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.
 - `fastai_xla.tpu.hardware`: What this machine has, and how many cores a run can use.
@@ -59,10 +65,12 @@ Modules:
 - `fastai_xla.tpu.variables`: The environment that torch_xla needs to use the hardware.
 - `fastai_xla.train.agreement`: Keep every core's copy of the model the same.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
+- `fastai_xla.train.gradients`: Compute, average, apply and clear the gradients, each as one call on the step's tape.
+- `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
 - `fastai_xla.train.loop`: What a `Learner` is dressed in while it is on the device.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
-- `fastai_xla.train.step`: One batch, as one graph: traced through fastai's own `one_batch`, or replayed.
+- `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
 - `fastai_xla.util.memories`: Describe, send and rebuild many tensors and arrays at once.
 - `fastai_xla.util.memory`: Tell from a failure whether memory ran out, and what to do about it.

@@ -134,7 +134,7 @@ class _InProcess(loop.OnXLA):
                 report.last_runs[self] = report.summarize(_Runtime.hw.name, replica.shards, [[replica.stats]], wall)
 
     def _show_compiles(self, done: threading.Event) -> None:
-        from fastai_xla.backend.replica import watch_compiles
+        from fastai_xla.backend.compiles import watch_compiles
 
         def show(seconds: float) -> None:
             if seconds >= 1:

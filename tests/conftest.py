@@ -65,7 +65,7 @@ def cores(request, monkeypatch, tmp_path_factory):
     if launcher != pool.LAUNCHER:
         xla_release()
         pool.LAUNCHER = launcher
-    monkeypatch.setenv(process_layout.STORE, str(tmp_path_factory.getbasetemp() / "gloo-"))
+    monkeypatch.setenv(process_layout.STORE, str(tmp_path_factory.getbasetemp() / "collectives-"))
     return LAYOUTS[request.param]
 
 

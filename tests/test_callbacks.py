@@ -301,3 +301,27 @@ def test_state_that_cannot_come_back_is_named(cores, capsys):
     learner(cores).xla_fit(1, cbs=(cb := Countdown()), num_cores=cores)
     assert cb.total == 3 and "left" not in vars(cb)
     assert "`Countdown.left` cannot be pickled" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("event", ["after_batch", "after_pred"])
+def test_a_callback_that_collects_predictions_gets_every_row_in_order(cores, event):
+    def collect(cb):
+        if not cb.training:
+            cb.rows.append(cb.pred.argmax(1).cpu())
+
+    cb = type("Collect", (Callback,), {event: collect})()
+    cb.rows, learn = [], learner(cores, dls=dict(valid=43))
+    learn.xla_fit(1, cbs=cb, num_cores=cores)
+    assert torch.equal(torch.cat(cb.rows), learn.get_preds()[0].argmax(1))
+    (note,) = learn.xla_report().notes
+    assert f"whole validation set, because `Collect.{event}`" in note
+
+
+def test_a_callback_that_only_transforms_leaves_validation_split(cores):
+    class Sharpen(Callback):
+        def after_pred(self):
+            self.learn.pred = F.log_softmax(self.pred * 2, 1)
+
+    learn = learner(cores, dls=dict(valid=160), cbs=Sharpen())
+    assert_close(learn.xla_get_preds(num_cores=cores), learn.get_preds())
+    assert learn.xla_report().steps == 5 and not learn.xla_report().notes

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from fractions import Fraction
+from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -44,12 +45,15 @@ def tracer():
 
 def trace(tracer, learn, cbs=(), cores=8, sync_bn=False, replay=True):
     tracer.load(learn, tuple(cbs), Options(cores, sync_bn=sync_bn, replay=replay))
+    tracer.bs = sources.batch_size(learn.dls.train)
     return tracer.trace(Fraction(1))
 
 
-def check(tracer, learn, tpu="v5e-8", sync_bn=False, replay=True):
-    tracer.load(learn, (), Options(target(tpu).cores, sync_bn=sync_bn, replay=replay))
-    return measure(tracer, target(tpu), sources.batch_size(learn.dls.train))
+def compiled(tracer, tpu="v5e-8"):
+    "What the TPU's compiler makes of the last trace. The test's assertions on the trace itself come first."
+    if not find_spec("libtpu"):
+        pytest.skip("traced, but not compiled: libtpu, the TPU's compiler, is not installed")
+    return measure(SimpleNamespace(trace=lambda scale: tracer.last), target(tpu), tracer.bs)
 
 
 def learner(model, shape=(32,), bs=8, valid=True, **kwargs):
@@ -70,9 +74,15 @@ def donated(text):
     return sorted(re.findall(r"tensor<([\dx]+)xf32> \{jax.buffer_donor", text))
 
 
-def assert_healthy(result):
+def assert_healthy(tracer, tpu="v5e-8"):
+    assert (tracer.last.fallbacks, tracer.last.reads) == ([], [])
+    result = compiled(tracer, tpu)
     assert result.fits and 0 < result.memory < GiB and result.flops > 0 and result.compile_seconds > 0
-    assert (result.fallbacks, result.reads) == ([], [])
+    assert result.replayed == is_replayed(tracer)
+
+
+def is_replayed(tracer):
+    return tracer.last.programs["training"][-1].recorded
 
 
 # The steps that the library ships
@@ -83,32 +93,29 @@ def vision():
     return learner(model, (3, 8, 8), metrics=accuracy)
 
 
-@pytest.mark.libtpu
 def test_a_replayed_vision_step_compiles(tracer):
-    result = check(tracer, vision())
-    assert_healthy(result)
-    assert result.replayed and "stablehlo.convolution" in tracer.text()
+    trace(tracer, vision())
+    assert is_replayed(tracer) and "stablehlo.convolution" in tracer.text()
     assert all_reduces(tracer.text()) == 2  # the loss and the gradients
     assert all_reduces(tracer.text("validation")) == 0
+    assert_healthy(tracer)
 
 
-@pytest.mark.libtpu
 def test_a_traced_bf16_step_with_sync_bn_compiles(tracer):
-    result = check(tracer, vision().to_bf16(), sync_bn=True, replay=False)
-    assert_healthy(result)
-    assert not result.replayed and re.search(r"stablehlo\.convolution.*xbf16>", tracer.text())
+    trace(tracer, vision().to_bf16(), sync_bn=True, replay=False)
+    assert not is_replayed(tracer) and re.search(r"stablehlo\.convolution.*xbf16>", tracer.text())
     assert all_reduces(tracer.text()) == 2 + 4  # the mean and the variance, forward and backward
+    assert_healthy(tracer)
 
 
-@pytest.mark.libtpu
 def test_a_tabular_step_compiles(tracer):
     df = pd.DataFrame({"kind": list("abcd") * 16, "size": np.arange(64.0), "y": ["no", "yes"] * 32})
     dls = TabularDataLoaders.from_df(
         df, procs=[Categorify, Normalize], cat_names=["kind"], cont_names=["size"], y_names="y", bs=8
     )
-    result = check(tracer, tabular_learner(dls, layers=[8], metrics=RocAucBinary()))
-    assert_healthy(result)
-    assert result.replayed
+    trace(tracer, tabular_learner(dls, layers=[8], metrics=RocAucBinary()))
+    assert is_replayed(tracer)
+    assert_healthy(tracer)
 
 
 def texts(lengths):
@@ -116,42 +123,43 @@ def texts(lengths):
     return Datasets(rows, [[ItemGetter(0)], [ItemGetter(1)]], splits=[range(len(rows)), range(4)])
 
 
-@pytest.mark.libtpu
 def test_the_text_classifier_compiles_at_its_longest_padded_batch(tracer):
     pad = partial(pad_input_chunk, seq_len=2)
     dls = texts([2] * 99 + [5]).dataloaders(bs=4, dl_type=SortedDL, before_batch=pad, num_workers=0)
     config = {**awd_lstm_clas_config, "emb_sz": 8, "n_hid": 8, "n_layers": 1}
     model = get_text_classifier(AWD_LSTM, 20, 2, seq_len=2, config=config, lin_ftrs=[8])
-    assert_healthy(check(tracer, TextLearner(dls, model, loss_func=CrossEntropyLossFlat())))
+    trace(tracer, TextLearner(dls, model, loss_func=CrossEntropyLossFlat()))
     assert re.search(r"%arg\d+: tensor<4x8xi64>", tracer.text())  # three chunks of two, padded to four
+    assert_healthy(tracer)
 
 
-@pytest.mark.libtpu
 def test_a_language_model_compiles(tracer):
     dl = LMDataLoader(L(torch.randint(2, 20, (40,)) for _ in range(4)), bs=4, seq_len=3, num_workers=0)
     model = get_language_model(AWD_LSTM, 20, config={**awd_lstm_lm_config, "emb_sz": 8, "n_hid": 8, "n_layers": 1})
-    assert_healthy(check(tracer, LMLearner(DataLoaders(dl, dl.new()), model, loss_func=CrossEntropyLossFlat())))
+    trace(tracer, LMLearner(DataLoaders(dl, dl.new()), model, loss_func=CrossEntropyLossFlat()))
+    assert_healthy(tracer)
 
 
 @pytest.mark.parametrize("tpu", ["v6e-8", "v4-8"])
-@pytest.mark.libtpu
 def test_the_all_reduce_compiles_for_the_other_slices(tracer, tpu):
-    assert_healthy(check(tracer, learner(mlp(), valid=False), tpu))
+    trace(tracer, learner(mlp(), valid=False), cores=target(tpu).cores)
     assert f"dense<{1 / target(tpu).cores:e}>" in tracer.text()  # the gradients are averaged over its cores
+    assert_healthy(tracer, tpu)
 
 
 # What is counted
 
 
-@pytest.mark.libtpu
 def test_memory_and_operations_match_a_count_by_hand(tracer):
     width, bs = 2048, 64
-    result = check(tracer, learner(mlp(nn.Linear(width, width), width=width), bs=bs), "v6e-1")
+    trace(tracer, learner(mlp(nn.Linear(width, width), width=width), bs=bs), cores=1)
     weights = 4 * width**2
+    assert all_reduces(tracer.text()) == 0
+    assert tracer.last.programs["validation"][0].beside == pytest.approx(2 * weights, rel=0.05)
+    result = compiled(tracer, "v6e-1")
     assert 3 * weights < result.memory < 4.5 * weights  # Adam's two averages, updated in place, and the gradient
     assert result.flops == pytest.approx(3 * 2 * bs * width**2, rel=0.1)
-    assert result.capacity == target("v6e-1").capacity and all_reduces(tracer.text()) == 0
-    assert tracer.last.programs["validation"][0].beside == pytest.approx(2 * weights, rel=0.05)
+    assert result.capacity == target("v6e-1").capacity
 
 
 @pytest.mark.parametrize("replay", [True, False])
@@ -164,7 +172,7 @@ def test_only_the_trained_layers_are_updated(tracer, replay):
 
 def test_a_pytorch_optimizer_is_checked_with_its_state(tracer):
     found = trace(tracer, learner(mlp(), opt_func=partial(OptimWrapper, opt=torch.optim.AdamW)))
-    assert donated(tracer.text()).count("16x32") == 3 and not found.programs["training"][0].recorded
+    assert donated(tracer.text()).count("16x32") == 3 and found.programs["training"][0].recorded
 
 
 @pytest.mark.parametrize("n_acc, graphs", [(64, 1), (128, 2), (6400, 2)])
@@ -205,21 +213,22 @@ def peak_memory(tracer):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{tracer._process.pid}/status").read_text())[1])
 
 
-@pytest.mark.libtpu
 def test_a_step_too_large_for_the_chip_and_for_this_machine_is_a_result(tracer):
-    result = check(tracer, learner(mlp(Attend(2048), Peek()), bs=8192, valid=False))  # 128 GiB a square
+    found = trace(tracer, learner(mlp(Attend(2048), Peek()), bs=8192, valid=False))  # 128 GiB a square
+    assert found.reads and found.fallbacks and peak_memory(tracer) < 4 * GiB
+    result = compiled(tracer)
     assert not result.fits and result.memory > result.capacity
     assert "no, at `bs=8192`" in repr(result) and result.reads and result.fallbacks
-    assert peak_memory(tracer) < 4 * GiB
 
 
-@pytest.mark.libtpu
 def test_reads_and_fallbacks_are_named_with_their_lines(tracer):
     class Show(Callback):
         def after_batch(self):
             math.log(self.loss.item())
 
-    result = check(tracer, learner(mlp(Peek()), valid=False, cbs=Show()))
+    found = trace(tracer, learner(mlp(Peek()), valid=False, cbs=Show()))
+    assert (len(found.fallbacks), len(found.reads)) == (1, 2) and not is_replayed(tracer)
+    result = compiled(tracer)
     assert result.fits and not result.replayed
     (fallback,), (in_model, in_callback) = result.fallbacks, result.reads
     assert "unique" in fallback and "test_check.py" in fallback and "torch.unique(x.detach())" in fallback
@@ -292,7 +301,8 @@ def test_a_cancelled_fit_is_not_called_a_fit(tracer):
             raise CancelFitException
 
     with pytest.raises(RuntimeError, match="no training step"):
-        check(tracer, learner(mlp(), cbs=Cancel()))
+        tracer.load(learner(mlp(), cbs=Cancel()), (), Options(8))
+        measure(tracer, target("v5e-8"), 8)
 
 
 def test_an_error_in_the_step_is_raised_and_the_tracer_goes_on(tracer):

@@ -202,8 +202,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(cores, recovers):
     learn = learner(cores, dls=DATA)
     fail(learn, cores, "Could not write .*model.pth.* Is the disk full", cbs=[FillDisk(), SaveModelCallback()])
     assert os.listdir("models") == ["model.pth"]
-    assert_close(torch.load("models/model.pth"), learn.model.state_dict(), rtol=0, atol=0)
-    recovers(learn)
+    earlier = learner(dls=DATA)
+    earlier.fit(1)
+    assert_close(torch.load("models/model.pth"), earlier.model.state_dict(), **WEIGHTS)
+    recovers(learn, epochs=2)
 
 
 def shorten_timeout(monkeypatch, cores, seconds):

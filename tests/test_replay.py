@@ -1,8 +1,8 @@
-"""Replay gives the traced result, and steps whose Python matters are traced."""
-
-import time
+"""Replay gives the traced result and plain fastai's, whatever the step's Python does."""
 
 from helpers import *
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
 
 LONG = dict(train=12 * BS, valid=300)
 
@@ -62,57 +62,231 @@ def test_on_one_core_with_weights_updated_in_place_and_on_eight(cores):
     check_usual(cores, USUAL["clip and accumulate"], sync_bn=True)
 
 
+# Python that matters
+
+
 class Counting(Module):
     def __init__(self):
         self.calls = 0
 
     def forward(self, x):
         self.calls += self.training
-        return x * (1 if self.calls < 9 else 0.5)
+        return x * 1.5 if self.calls < 9 else x.sin()
 
 
-class Warming(Callback):
-    def after_loss(self):
-        self.learn.loss_grad = self.loss_grad * (self.train_iter > 5)
+class Carrying(Module):
+    "Adds its last mean, as a recurrent layer carries its state."
+
+    def __init__(self):
+        self.last = torch.zeros(16)
+
+    def forward(self, x):
+        out = x + self.last
+        self.last = x.detach()[0] * 0 + self.last * 0.5 + 0.1
+        return out
+
+
+class Reversal(torch.autograd.Function):
+    "Its backward pass is Python, and depends on a number that changes."
+
+    @staticmethod
+    def forward(ctx, x, calls):
+        ctx.calls = calls
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * (1 if len(ctx.calls) < 15 else -1), None
 
 
 def hooked():
-    layer = nn.Identity()
-    layer.register_forward_hook(lambda module, inputs, out: out * 0.5)
+    layer, calls = nn.Identity(), []
+    layer.register_forward_hook(lambda module, inputs, out: counted(module, calls) * out)
     return layer
 
 
-def from_closure():
-    calls = []
-    return Lambda(lambda x: calls.append(1) or x * (1 if len(calls) < 9 else 0.5))
+def counted(module, calls):
+    "A number that changes at every training step."
+    calls += [1] * module.training
+    return 1 + len(calls) / 50
 
 
-PYTHON_MATTERS = {
-    "hook": (hooked, "hook"),
-    "random": (lambda: Lambda(lambda x: x * (0.5 if random.random() < 0.1 else 1)), "generator|random"),
-    "numpy": (lambda: Lambda(lambda x: x * (0.5 if np.random.rand() < 0.1 else 1)), "generator"),
-    "torch": (lambda: Lambda(lambda x: x + torch.rand(16).to(x.device)), "generator"),
-    "attribute": (Counting, r"state in `model.*calls"),
-    "closure": (from_closure, r"state in `model.*calls"),
-    "read": (lambda: Lambda(lambda x: x * 2 if x.mean() > 0 else x), "value on the host"),
-    "clock": (lambda: Lambda(lambda x: x * (time.time() > 0)), "calls `time`"),
+class Stateful(Module):
+    def __init__(self, fn):
+        self.fn, self.calls = fn, []
+
+    def forward(self, x):
+        return self.fn(x, counted(self, self.calls), self.calls)
+
+
+def late(fn):
+    "A layer that is `fn` from its tenth step on."
+    return lambda: Stateful(lambda x, number, calls: x if len(calls) < 10 else fn(x, calls))
+
+
+def hook_gradient(x, calls):
+    if x.requires_grad:
+        x.register_hook(lambda grad: grad * len(calls))
+    return x
+
+
+def caught(x, calls):
+    try:
+        return x.view(-1, 7)
+    except RuntimeError:
+        return x * 2
+
+
+PYTHON_MATTERS = {  # the layer, and why it is traced if it is
+    "attribute": (Counting, None),
+    "hook": (hooked, None),
+    "carried state": (Carrying, None),
+    "number": (lambda: Stateful(lambda x, number, calls: (x / number).add(x, alpha=number)), None),
+    "number as a tensor": (lambda: Stateful(lambda x, n, calls: x * torch.tensor([n], device=x.device)), None),
+    "CPU tensor": (lambda: Stateful(lambda x, n, calls: x.roll(1, 1)[:, torch.arange(16).roll(len(calls))]), None),
+    "array": (late(lambda x, calls: x[:, np.roll(np.arange(16), len(calls))]), None),
+    "read": (lambda: Lambda(lambda x: x * 2 if x.abs().mean() > 0 else x), None),
+    "shape": (lambda: Stateful(lambda x, n, calls: x.roll(len(calls), 1)), "changes each time it reaches `roll` at"),
+    "function": (late(lambda x, calls: Reversal.apply(x, calls)), "an `autograd.Function` runs at"),
+    "gradient hook": (late(hook_gradient), "`register_hook` is given a function at"),
+    "exception": (late(caught), "`view` raises an exception at"),
 }
 
 
-@pytest.mark.filterwarnings("ignore:Every step waits")
-@pytest.mark.parametrize(
-    "name", ["hook", "random", "attribute", "read", *in_full("numpy", "torch", "closure", "clock")]
-)
-def test_a_model_whose_python_matters_is_traced(cores, name):
+@pytest.mark.filterwarnings("ignore:Every step waits", "ignore:The step keeps recompiling")
+@pytest.mark.parametrize("name", PYTHON_MATTERS)
+def test_a_model_whose_python_matters(cores, name):
     layer, reason = PYTHON_MATTERS[name]
-    report = replayed_and_traced(cores, lambda: learner(cores, lambda: mlp(layer()), LONG)).xla_report()
-    assert re.search(reason, " ".join(report.traced_because)), report
-    assert report.replayed == 0 or name == "attribute"  # which does not count in validation
+
+    def make(cores):
+        return learner(cores, lambda: mlp(layer()), dict(train=(8 if reason else 16) * BS, valid=8), opt_func=SGD)
+
+    learn = both(cores, "fit", 2, 0.1, make=make)
+    report, layer = learn.xla_report(), learn.model[1]
+    if reason:
+        (given_reason,) = report.traced_because
+        assert f"{reason} {__file__}:" in given_reason
+    else:
+        assert report.replayed >= report.steps - 6 and not report.traced_because, report
+    if isinstance(layer, Stateful):  # its Python has run once a step
+        assert len(layer.calls) == len(learn.recorder.lrs)
 
 
-def test_a_callback_on_an_inner_event_is_traced(cores):
-    learn = replayed_and_traced(cores, lambda: learner(cores, dls=LONG, cbs=Warming()))
-    assert learn.xla_report().traced_because == ["the callback `Warming.after_loss` runs at every step"]
+def test_every_reason_to_trace_is_named(cores):
+    def layer(x):
+        x = Reversal.apply(x, [])
+        return x + torch.special.bessel_j0(x.detach())
+
+    with pytest.warns(UserWarning, match="bessel"):
+        (learn := learner(cores, lambda: mlp(Lambda(layer)))).xla_fit(1, num_cores=cores)
+    function, fallback = learn.xla_report().traced_because
+    assert "`x = Reversal.apply(x, [])`" in function and "`aten::special_bessel_j0`" in fallback
+
+
+@on(1, 2)
+@pytest.mark.filterwarnings("ignore:Every step waits")
+@pytest.mark.parametrize("event", ["after_batch", "after_loss", *in_full("after_backward", "after_step")])
+def test_reading_the_loss_costs_one_read_and_not_the_replay(cores, event):
+    def keeping():
+        cb = Callback(**{event: lambda cb: cb.seen.append(cb.loss.item())})
+        cb.seen, cb.run_valid = [], False
+        return cb
+
+    ours, theirs = keeping(), keeping()
+    learner(dls=LONG).fit(2, cbs=theirs)
+    (learn := learner(cores, dls=LONG)).xla_fit(2, cbs=[ours, seen := Counts()], num_cores=cores)
+    report = learn.xla_report()
+    assert report.replayed >= report.steps - 3 and 12 * cores <= seen.passes[1].reads <= 16 * cores
+    if cores == 1 or event != "after_loss":  # there each core still has the loss of its own items
+        assert ours.seen == pytest.approx(theirs.seen, abs=1e-5)
+
+
+class Switch(Callback):
+    "Makes one `change` before step `at`."
+
+    run_valid = False
+
+    def __init__(self, change, at):
+        self.change, self.at = change, at
+
+    def before_batch(self):
+        if self.train_iter == self.at:
+            CHANGES[self.change](self.learn)
+
+
+class Configured(Module):
+    def __init__(self):
+        self.settings = {"scale": 1.5, "bent": False}
+
+    def forward(self, x):
+        return (x.tanh() if self.settings["bent"] else x) * self.settings["scale"]
+
+
+class WeightAverage(Callback):
+    run_valid = False
+
+    def before_fit(self):
+        self.mean = deepcopy(self.model[0].weight).detach()
+
+    def after_batch(self):
+        self.mean.lerp_(self.model[0].weight.detach(), 1 / (self.train_iter + 1))
+
+    def after_fit(self):
+        self.model[0].weight.data.copy_(self.mean)
+
+
+class Penalty(Callback):
+    def after_loss(self):
+        self.learn.loss_grad = self.loss_grad + self.pred.square().mean() * self.pct_train
+
+
+CHANGES = {
+    "scale": lambda learn: learn.model[1].settings.update(scale=0.5),
+    "branch": lambda learn: learn.model[1].settings.update(bent=True),
+    "freeze": lambda learn: learn.model[0].bias.requires_grad_(False),
+    "weights": lambda learn: learn.model[0].weight.data.mul_(0.5),
+    "loss": lambda learn: setattr(learn, "loss_func", LabelSmoothingCrossEntropy()),
+    "layer": lambda learn: learn.model.insert(2, nn.Softsign()),
+}
+LAYERS = [nn.Identity, Carrying, hooked]
+CALLBACKS = [WeightAverage, Penalty, partial(GradientClip, 0.1), partial(GradientAccumulation, 2 * BS)]
+OPTIMIZERS = [partial(SGD, mom=0.9), partial(Adam, eps=1e-3), partial(OptimWrapper, opt=torch.optim.AdamW, eps=1e-3)]
+
+
+@on(1, 2, full=["2 processes"])
+@settings(max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
+@given(
+    layer=st.sampled_from(LAYERS),
+    cbs=st.lists(st.sampled_from(CALLBACKS), unique=True, max_size=2),
+    opt=st.sampled_from(OPTIMIZERS),
+    change=st.sampled_from(sorted(CHANGES)),
+    at=st.integers(3, 25),
+)
+def test_any_learner_with_a_change_at_any_step(cores, layer, cbs, opt, change, at):
+    def make(cores):
+        callbacks = [*(cb() for cb in cbs), Switch(change, at)]
+        return learner(
+            cores, lambda: mlp(Configured(), layer()), dict(train=16 * BS, valid=8), opt_func=opt, cbs=callbacks
+        )
+
+    assert both(cores, "fit_one_cycle", 2, make=make).xla_report().replayed >= 16
+
+
+@on(1)
+def test_a_fake_tensor_that_awaits_collection_does_no_harm(cores):
+    "A compiler's fake tensors claim to be on the device, and have no buffer."
+
+    def fit(learn):
+        from torch._subclasses import FakeTensorMode
+
+        fake = FakeTensorMode().from_tensor(learn.model[0].weight.detach())
+        assert fake.device.type == "xla"
+        learn.fit(1)
+
+    plain, learn = learner(), learner()
+    plain.fit(1)
+    learn.xla_run(fit, num_cores=cores)
+    assert_same_training(learn, plain)
 
 
 @on(1)
@@ -152,25 +326,35 @@ def test_a_copy_of_the_weights_survives_their_update_in_place(cores):
     assert_close(*((cb.first, cb.alias, cb.twin.state_dict()) for cb in (ours, theirs)), **WEIGHTS)
 
 
-@on(1)
+@on(1, "2 processes")
 def test_weights_are_updated_in_place(cores):
-    "The old weights' memory goes to the new ones, so a graph's input cannot be read after the step."
+    "The new weights, and Adam's two averages, are at the addresses of the old."
 
-    def donated(learn):
+    def addresses(learn):
         import torch_xla
 
-        graphs = learn._xla_step.replica.graphs
-        run, taken = graphs.run_graph, []
-        graphs.run_graph = lambda key, inputs: taken.append(list(inputs)) or run(key, inputs)
+        graphs, found = learn._xla_step.replica.graphs, []
+
+        def of_first_layer(tensors):
+            torch_xla.core.xla_model.wait_device_ops()
+            return sorted(torch_xla._XLAC._unsafe_buffer_pointer(t) for t in tensors if t.shape == (16, 64))
+
+        def run_graph(key, inputs, run=graphs.run_graph):
+            before, outputs = of_first_layer(inputs) if learn.training else [], run(key, inputs)
+            found.extend([(before, of_first_layer(outputs))] if before else [])
+            return outputs
+
+        graphs.run_graph = run_graph
         try:
             learn.fit(1)
         finally:
-            graphs.run_graph = run
-        old = [t for t in taken[5] if t.shape == (16, 64)]  # the weights, and Adam's two averages
-        return [t.shape for t in old], [torch_xla._XLAC._unsafe_buffer_pointer(t) for t in old]
+            del graphs.run_graph
+        return found
 
-    with pytest.raises(XLAWorkerError, match="(?i)donated|deleted"):
-        learner(dls=LONG).xla_run(donated, num_cores=cores)
+    learn = learner(cores, dls=dict(train=4 * BS))
+    learn.dls.train.bs = 8  # or a batch would have the weights' shape
+    found = learn.xla_run(addresses, num_cores=cores)
+    assert len(found) == 16 // cores and all(len(before) == 3 and after == before for before, after in found)
 
 
 @on(1)
@@ -227,7 +411,7 @@ def test_the_host_works_ahead_of_the_device(cores, case, each_step):
         return len(seen)
 
     def added_by_16_steps(learn):
-        learn.fit(1)
+        waits(learn, 8)
         return waits(learn, 32) - waits(learn, 16)
 
     def wide():

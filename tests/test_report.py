@@ -29,7 +29,9 @@ def test_a_healthy_run(cores):
     assert not (warned or report.fallbacks or report.reads or report.traced_because)
     assert sum(report.seconds.values()) <= time.perf_counter() - began
     assert all(report.seconds[part] > 0 for part in ("start-up", "compiling", "waiting for data", "tracing", "device"))
-    assert report.items_per_second_free_data > report.items_per_second > 0 and report.replayed == 97
+    assert (
+        report.items_per_second_free_data > report.items_per_second > 0 and report.replayed == report.steps - 3 == 103
+    )
     assert [c.cause for c in report.compiles if c.phase == "training"] == [
         f"first batch, float32[{BS // cores}, 64], int64[{BS // cores}]"
     ]
@@ -70,7 +72,7 @@ def test_a_read_and_escaping(cores):
 
     report, (warning,) = fit(with_layer(cores, slow), cores)
     assert f"`item` at {__file__}:{slow.__code__.co_firstlineno + 1}" in warning
-    assert '"<script>"' in report.reads[0] and "value on the host" in report.traced_because[0]
+    assert '"<script>"' in report.reads[0] and report.replayed >= 15
     assert "<script>" not in report._repr_html_() and "&lt;script&gt;" in report._repr_html_()
 
 

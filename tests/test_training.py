@@ -115,29 +115,70 @@ def test_one_graph_a_step_and_few_reads_and_no_late_compile(cores, replay):
     assert len(learn.recorder.losses) == 150
 
 
-@pytest.mark.parametrize("loss", ["weighted", "ignored", "sum"])
-def test_losses_that_are_not_a_plain_mean(cores, loss):
-    options = dict(weighted=dict(weight=torch.arange(1.0, 11)), ignored=dict(ignore_index=3), sum=dict(reduction="sum"))
+CLASSES = torch.arange(1.0, 11)
+LOSSES = {
+    "weighted": lambda: nn.CrossEntropyLoss(CLASSES.clone()),
+    "ignored": lambda: nn.CrossEntropyLoss(ignore_index=3),
+    "sum": lambda: nn.CrossEntropyLoss(reduction="sum"),
+    "smoothed": lambda: LabelSmoothingCrossEntropy(weight=CLASSES.clone()),
+    "in a function": lambda: lambda p, y: F.cross_entropy(p, y, CLASSES.to(p.device), label_smoothing=0.1),
+    "two terms": lambda: (
+        lambda p, y: F.nll_loss(p.log_softmax(1), y.where(y < 4, -100)) + F.cross_entropy(p, y, ignore_index=7)
+    ),
+    "mostly ignored": lambda: lambda p, y: F.cross_entropy(p, y.where((y == 0) | (y == 5), -100)),
+    "targets from the model": lambda: lambda p, y: F.cross_entropy(p, y.where(p.argmax(1) != y, -100)),
+}
 
+
+@pytest.mark.filterwarnings("ignore:Every step waits")
+@pytest.mark.parametrize("loss", LOSSES)
+def test_losses_that_are_not_a_plain_mean(cores, loss):
     def make(cores):
-        learn = learner(cores, loss_func=nn.CrossEntropyLoss(**copy(options[loss])), opt_func=SGD)
-        learn.dls.valid.bs = 8
+        learn = learner(cores, loss_func=LOSSES[loss](), opt_func=SGD)
+        learn.dls.valid.bs = 70
         return learn
 
-    both(cores, "fit", 1, make=make)
+    report = both(cores, "fit", 1, make=make).xla_report()
+    assert report.replayed == 5 and bool(report.reads) == (loss == "targets from the model")
 
 
+def test_a_loss_that_only_some_cores_compute_is_noted(cores):
+    learn = learner(cores, loss_func=lambda p, y: F.cross_entropy(p, y) if rank() else p.square().mean())
+    learn.xla_fit(1, num_cores=cores)
+    (note,) = learn.xla_report().notes
+    assert note.startswith(f"Only some cores compute the loss at {__file__}") and len(learn.recorder.lrs) == 6
+
+
+def test_a_batch_with_no_target_is_explained(cores):
+    x, y = digits()
+    y[216:232] = -100
+    learn = learner(cores, dls=dict(data=(x, y)))
+    with pytest.warns(UserWarning, match="NaN because every target of some batch is ignored"):
+        assert math.isnan(learn.xla_validate(num_cores=cores)[0]) and math.isnan(learn.validate()[0])
+
+
+def test_a_callbacks_own_backward_pass_is_averaged(cores):
+    class Again(Callback):
+        def after_backward(self):
+            self.loss_func(self.model(self.x.flip(1)), self.y).backward()
+
+    both(cores, "fit", 1, make=partial(learner, cbs=Again))
+
+
+@on(2, "2 processes")
 def test_a_layer_that_only_one_core_uses(cores):
     class Rare(Module):
-        def __init__(self):
-            self.body, self.extra = mlp(), nn.Parameter(torch.zeros(10))
+        def __init__(self, rows):
+            self.body, self.extra, self.rows = mlp(), nn.Parameter(torch.zeros(10)), rows
 
         def forward(self, x):
+            if not self.training:
+                return self.body(x)
+            if self.rows:  # on the CPU, the rows that core 1 gets
+                return self.body(x) + self.extra * (torch.arange(len(x)) >= self.rows)[:, None]
             return self.body(x) + self.extra if rank() else self.body(x)
 
-    learn = learner(cores, Rare)
-    learn.xla_fit(1, num_cores=cores)
-    assert learn.model.extra.abs().min() > 0
+    both(cores, "fit", 1, make=lambda cores: learner(cores, partial(Rare, BS // 2 if cores == 1 else 0)))
 
 
 @on(1, full=[8])
@@ -203,5 +244,5 @@ def test_bad_calls_are_refused_and_change_nothing(monkeypatch):
     assert_refused(learner(), RuntimeError, r"(?s)torch_xla is not installed.*pip install torch==")
     monkeypatch.setattr(install, "versions", lambda: versions | {"torch_xla": "2.7.0"})
     assert_refused(learner(), RuntimeError, r"(?s)torch_xla 2.7.0 needs torch 2.7.*pip install")
-    monkeypatch.setattr(env, "hardware", lambda: hardware.Hardware("TPU", "TPU v5e-8", 8, 1))
+    monkeypatch.setattr(hardware, "hardware", lambda: hardware.Hardware("TPU", "TPU v5e-8", 8, 1))
     assert_refused(learner(), ValueError, "has 8 cores", num_cores=4)

@@ -32,8 +32,12 @@ from typing import Any
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 from torch import Tensor
-from torch_xla.distributed import parallel_loader
+from torch_xla.distributed import parallel_loader, spmd
+
+# Importing torch_xla puts its own GRU there, which refuses packed sequences and is not the class of the user's layers.
+torch.nn.GRU = torch.nn.modules.rnn.GRU  # type: ignore[misc]
 
 _C = torch_xla._XLAC
 REPLAY = (
@@ -71,6 +75,11 @@ def wait(device: torch.device) -> None:
     _C._xla_wait_device_ops([] if torch_xla.runtime.is_spmd() else _C._xla_real_devices([str(device)]))
 
 
+def rewind_seeds(device: torch.device) -> None:
+    "Go back to the start of the chain of seeds that the present graph draws from."
+    _C._get_base_seed_as_tensor(str(device))
+
+
 def wait_for_queue(computed: Tensor) -> None:
     "Wait until the last graph is in the device's queue. XLA:CPU runs one that updates in place there and then."
     run_only([computed])
@@ -101,6 +110,18 @@ def own_token(device: torch.device) -> Iterator[None]:
 class Graphs:
     "Inspects, compiles and runs traced graphs, with the calls behind torch_xla's own `torch.compile` back end."
 
+    # These work on the trace where a `TorchFunctionMode` does not see it.
+    unseen_calls = (
+        (spmd, "mark_sharding"),
+        (xm, "optimization_barrier_"),
+        (xm, "get_rng_state"),
+        (xm, "set_rng_state"),
+    )
+
+    def precision(self) -> str:
+        "Of multiplications."
+        return str(_C._xla_get_mat_mul_precision())
+
     def can_replay(self) -> bool:
         return all(hasattr(_C, name) for name in REPLAY)
 
@@ -115,10 +136,6 @@ class Graphs:
     def buffers(self, tensors: Sequence[Tensor]) -> list[int]:
         "The identity of each computed tensor's device memory."
         return list(_C._get_tensors_handle(list(tensors)))
-
-    def same_value(self, a: Tensor, b: Tensor) -> bool:
-        "Whether `a` and `b` are one output to a graph, which has each once."
-        return bool(_C._xla_get_tensor_id(a) == _C._xla_get_tensor_id(b))
 
     def assign(self, t: Tensor, value: Tensor) -> None:
         "Give `t` the buffer of `value`. Under SPMD, a bare `copy_` would leave a sharding operation to compute."
@@ -152,8 +169,8 @@ class Graphs:
         finally:
             switch(False)
 
-    def compile_graph(self, outputs: Sequence[Tensor]) -> None:
-        "Compile the graph behind `outputs` without running it."
+    def compile_graph(self, outputs: Sequence[Tensor], for_read: bool = False) -> None:
+        "Compile the graph behind `outputs` without running it: a whole step, or what a read waits for."
         _C._xla_warm_up_cache(list(outputs), [])
 
     def run_graph(self, key: bytes, inputs: list[Tensor]) -> list[Tensor]:
@@ -162,10 +179,10 @@ class Graphs:
 
     def stablehlo(self, outputs: Sequence[Tensor]) -> str:
         "The graph behind `outputs`, with its arguments in the order of `graph_inputs`."
-        return str(torch_xla.core.xla_model.get_stablehlo(list(outputs)))
+        return str(xm.get_stablehlo(list(outputs)))
 
     def value_id(self, t: Tensor) -> int:
-        "What tensors that are the `same_value` have in common."
+        "What tensors have in common that are one output to a graph, which has each once."
         return int(_C._xla_get_tensor_id(t))
 
     def discard_trace(self, device: torch.device) -> None:

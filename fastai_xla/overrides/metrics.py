@@ -1,7 +1,7 @@
 """The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 
 fastai's `Recorder` reads the loss and runs the metrics after every batch, which would stop the device each time.
-Here a step only leaves a `StepResult`. Every few steps the records are read in one go and given to the metrics, in one
+Here a step only leaves a `StepResult`. Every few steps the results are read in one go and given to the metrics, in one
 of three ways:
 
 | Metric | Where it runs | How the cores combine |
@@ -21,15 +21,17 @@ import math
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from fastai import metrics as stock
 from fastai.callback.core import GatherPredsCallback
-from fastai.learner import AvgLoss, AvgMetric, Metric
+from fastai.learner import Learner, Metric, Recorder
 from fastai.torch_core import to_concat, to_detach
 from torch import Tensor
 
+from fastai_xla.overrides.losses import has_no_target
+from fastai_xla.overrides.stock import is_known
 from fastai_xla.util import trees
 from fastai_xla.util.objects import names_in
 from fastai_xla.util.pickling import Packer
@@ -40,26 +42,27 @@ if TYPE_CHECKING:
 # %% ../../nbs/overrides/metrics.ipynb #9e0eca48
 IN_GRAPH = (stock.accuracy, stock.error_rate, stock.accuracy_multi, stock.mse, stock.mae)
 TOTALS = {
-    AvgLoss.accumulate: ("total", "count"),
-    AvgMetric.accumulate: ("total", "count"),
-    stock.LossMetric.accumulate: ("total", "count"),
-    stock.Dice.accumulate: ("inter", "union"),
-    stock.DiceMulti.accumulate: ("inter", "union"),
+    "AvgLoss": ("total", "count"),
+    "AvgMetric": ("total", "count"),
+    "LossMetric": ("total", "count"),
+    "Dice": ("inter", "union"),
+    "DiceMulti": ("inter", "union"),
 }
 
 
 RESTORE: dict[str, Callable[[Any], Any]] = {"total": torch.tensor, "count": int}  # the types that fastai gives them
 
 
-def _method(metric: Metric) -> Any:
-    return getattr(metric.accumulate, "__func__", None)
+def _kind(metric: Metric) -> str:
+    "The class that `metric` has its `accumulate` from, if that is one of `TOTALS`, unchanged."
+    return metric.accumulate.__qualname__.partition(".")[0] if is_known(metric.accumulate) else ""
 
 
-def _in_graph(metric: Metric) -> Callable[[Any], Any] | None:
+def _in_graph(metric: Metric) -> Callable[[Learner], Tensor | float] | None:
     "The function of the learner that gives a batch's value of `metric` on the device, if there is one."
-    if _method(metric) is stock.LossMetric.accumulate:
+    if _kind(metric) == "LossMetric":
         return lambda learn: getattr(learn.loss_func, metric.attr, 0)
-    if _method(metric) is AvgMetric.accumulate:
+    if _kind(metric) == "AvgMetric":
         func = metric.func.func if isinstance(metric.func, functools.partial) else metric.func
         if func in IN_GRAPH:
             return lambda learn: metric.func(learn.pred, *learn.yb)
@@ -67,10 +70,10 @@ def _in_graph(metric: Metric) -> Callable[[Any], Any] | None:
 
 
 def _is_users(metric: Metric) -> bool:
-    return _method(metric) not in (*TOTALS, stock.AccumMetric.accumulate, stock.CorpusBLEUMetric.accumulate)
+    return not getattr(metric.accumulate, "__module__", "").startswith("fastai.")
 
 
-def needs_whole_run(metrics: list[Metric], learn: Any, users_callbacks: bool) -> bool:
+def needs_whole_run(metrics: list[Metric], learn: Learner, users_callbacks: bool) -> bool:
     "Whether a metric may read more than the batch, the predictions and the loss, so that one core must see every step."
     beyond = {"model", "loss_func", "stored", "cbs", *(cb.name for cb in learn.cbs)}
     codes = [getattr(metric.accumulate, "__code__", None) for metric in metrics if _is_users(metric)]
@@ -86,12 +89,13 @@ class StepResult:
     fields: dict[str, Any] = field(default_factory=dict)  # some of `xb`, `yb`, `pred` and `loss`, and `values`
     scored: bool = False  # the recorder saw the step
     gathered: bool = False  # `get_preds` did
+    batch: object = None  # as the loader made it, until the step has been scored
 
 
 class _Then:
     "The learner as it was at one step."
 
-    def __init__(self, learn: Any, **fields: Any) -> None:
+    def __init__(self, learn: Learner, **fields: Any) -> None:
         self._learn = learn
         vars(self).update(fields)
         for name, value in (("x", fields.get("xb")), ("y", fields.get("yb"))):
@@ -136,25 +140,27 @@ def _add(values: list[Any]) -> Any:
     return {key: _add([v[key] for v in present if key in v]) for key in dict.fromkeys(k for v in present for k in v)}
 
 # %% ../../nbs/overrides/metrics.ipynb #1f804baa
-class Tally:
-    "The records of one pass. With `shared`, each core has different batches."
+Split = Literal["rows", "batches", "none"]  # the cores each have a part of every batch, other batches, or the same
 
-    def __init__(
-        self, learn: Any, replica: "Replica", training: bool, metrics: list[Metric], shared: bool, at_once: bool
-    ) -> None:
-        self.learn, self.replica, self.training, self.shared = learn, replica, training, shared and replica.cores > 1
-        self.recorder = vars(learn).get("recorder")
+
+class Tally:
+    "The results of one pass."
+
+    def __init__(self, learn: Learner, replica: "Replica", metrics: list[Metric], split: Split, at_once: bool) -> None:
+        self.learn, self.replica, self.training = learn, replica, bool(learn.training)
+        self.shared, self.by_rows, training = split != "none" and replica.cores > 1, split == "rows", self.training
+        self.recorder: Recorder = getattr(learn, "recorder", None)
         self.gatherers = [cb for cb in learn.cbs if isinstance(cb, GatherPredsCallback) and not training]
         self.at_once = [m for m in metrics if at_once and _is_users(m)]
         self.in_graph = [(m, f) for m in metrics if (f := _in_graph(m))]
         rest = [m for m in metrics if not _in_graph(m) and m not in self.at_once]
-        # A function's value for a training step is that of the global batch.
-        self.own = [m for m in rest if _method(m) in TOTALS and not (training and _method(m) is AvgMetric.accumulate)]
+        # A function's value is that of the whole batch.
+        self.own = [m for m in rest if _kind(m) in TOTALS and not (self.by_rows and _kind(m) == "AvgMetric")]
         self.general = [m for m in rest if m not in self.own]
         self.to_share = {"yb", "pred", "loss"} if self.general or self.gatherers else set()
         if any(map(_is_users, self.general)) or any(cb.with_input for cb in self.gatherers):
             self.to_share.add("xb")
-        needs_pred = any(_method(m) is not AvgLoss.accumulate for m in self.own)
+        needs_pred = any(_kind(m) != "AvgLoss" for m in self.own)
         self.wanted = {"loss"} | self.to_share | ({"yb", "pred"} if needs_pred else set())
         self.unread: list[StepResult] = []
         self.read: list[StepResult] = []
@@ -198,6 +204,7 @@ class Tally:
         for record in records:
             if record.scored:
                 self._score_own(record)
+            record.batch = None
         if not self.to_share:
             return
         for record in records:
@@ -209,7 +216,7 @@ class Tally:
             for record in theirs:
                 by_step.setdefault(record.iter, []).append((record.iter * cores + rank, record))
         for _, step in sorted(by_step.items()):
-            for position, record in [(step[0][1].iter, _joined([r for _, r in step]))] if self.training else step:
+            for position, record in [(step[0][1].iter, _joined([r for _, r in step]))] if self.by_rows else step:
                 self._score_general(record, _Then(self.learn, iter=position, **record.fields))
 
     def _exchange(self, records: list[StepResult]) -> list[list[StepResult]]:
@@ -219,6 +226,12 @@ class Tally:
         return [pickle.loads(head, buffers=rest) for head, *rest in self.replica.exchange("the predictions", packed)]
 
     def _score_own(self, record: StepResult) -> None:
+        if (
+            not self.training
+            and record.fields["loss"].isnan().any()
+            and has_no_target(self.learn.loss_func, record.batch)
+        ):
+            self.replica.stats.find("no targets", "")
         for (metric, _), value in zip(self.in_graph, record.fields["values"], strict=True):
             metric.total += value * record.items
             metric.count += record.items
@@ -251,7 +264,7 @@ class Tally:
         "End the pass: afterwards every core's metrics have the value of all cores' batches."
         self.flush()
         self.settle(until)
-        slots = [(m, name) for m in (*(m for m, _ in self.in_graph), *self.own) for name in TOTALS[_method(m)]]
+        slots = [(m, name) for m in (*(m for m, _ in self.in_graph), *self.own) for name in TOTALS[_kind(m)]]
         if slots and self.shared:
             mine = [getattr(m, name) for m, name in slots]
             numbers = [v if isinstance(v, dict) else torch.as_tensor(v, dtype=torch.float64).tolist() for v in mine]
@@ -260,9 +273,15 @@ class Tally:
 
 
 def _joined(records: list[StepResult]) -> StepResult:
-    "The cores' records of one training step as one record of the global batch."
-    first = records[0]
-    fields = {
-        name: v if name == "loss" else to_concat([r.fields[name] for r in records]) for name, v in first.fields.items()
-    }
-    return StepResult(first.iter, sum(r.items for r in records), fields, first.scored) if len(records) > 1 else first
+    "The cores' results for their rows of one step, as those of the whole batch."
+    first, items = records[0], sum(r.items for r in records)
+    if len(records) == 1:
+        return first
+
+    def join(name: str) -> object:
+        parts = [r.fields[name] for r in records]
+        if name == "loss" and not parts[0].ndim:
+            return sum(loss * (r.items / items) for loss, r in zip(parts, records, strict=True))
+        return to_concat(parts)
+
+    return StepResult(first.iter, items, {name: join(name) for name in first.fields}, first.scored, first.gathered)

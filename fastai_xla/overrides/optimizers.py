@@ -16,14 +16,18 @@ __all__ = []
 # %% ../../nbs/overrides/optimizers.ipynb #b98f8ea8
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from fastai import optimizer as stock
+from fastai.optimizer import Optimizer
 from fastcore.foundation import L
 from torch import Tensor
+
+from fastai_xla.overrides.stock import KNOWN, changed_methods
+from fastai_xla.overrides.stock import is_known as is_stock
 
 State = dict[str, Any]
 
@@ -124,28 +128,49 @@ STAGES: dict[Any, Stage] = {
 }
 
 # %% ../../nbs/overrides/optimizers.ipynb #f3f2f590
-def _inner(opt: Any) -> Any:
+def _inner(opt: Optimizer) -> Optimizer:
     return opt.opt if type(opt) is stock.Lookahead else opt
 
 
-def _function(cb: Any) -> Any:
+def _function(cb: Callable[..., Any]) -> Callable[..., Any]:
     return cb.func if isinstance(cb, functools.partial) else cb
 
 
-def is_known(opt: Any) -> bool:
+def _is_fastais(stage: Callable[..., Any]) -> bool:
+    return stage is getattr(stock, stage.__name__, None)
+
+
+def changed_code(opt: Optimizer) -> list[str]:
+    "The names of fastai's functions that `opt` uses, and that are not as `Update` knows them."
+    inner = _inner(opt)
+    stages = map(_function, inner.cbs if type(inner) is Optimizer else ())
+    changed = [
+        f.__name__
+        for f in (*stages, stock.debias)
+        if getattr(f, "__name__", "") in KNOWN and _is_fastais(f) and not is_stock(f)
+    ]
+    return [*changed, *dict.fromkeys(name for o in (opt, inner) for name in changed_methods(type(o)))]
+
+
+def is_known(opt: Optimizer) -> bool:
     "Whether `opt` is made of fastai's own stages alone."
     inner = _inner(opt)
-    if type(inner) is not stock.Optimizer or any(o.step.__module__ != stock.__name__ for o in (opt, inner)):
+    if type(inner) is not Optimizer or any("step" in vars(o) for o in (opt, inner)):
         return False
-    return all(_function(cb) in STAGES for cb in inner.cbs)
+    return all(_function(cb) in STAGES for cb in inner.cbs) and not changed_code(opt)
 
 
-def _states(opt: Any) -> list[tuple[Tensor, State]]:
+def is_pytorchs(opt: Optimizer) -> bool:
+    "Whether `opt` is one of PyTorch's own, which does the same on every core."
+    return type(opt) is stock.OptimWrapper and type(opt.opt).__module__.startswith("torch.optim.")
+
+
+def _states(opt: Optimizer) -> list[tuple[Tensor, State]]:
     wrapped = vars(opt).get("opt")
     return [*vars(opt).get("state", {}).items(), *(_states(wrapped) if wrapped is not None else ())]
 
 
-def state_tensors(opt: Any) -> list[Tensor]:
+def state_tensors(opt: Optimizer) -> list[Tensor]:
     "The tensors of `opt` that belong on the device. PyTorch's optimizers count their steps on the CPU."
     slow = [t for group in vars(opt).get("slow_weights") or () for t in group]
     # Their order is part of a replayed graph, and `opt.state` has another after a `load`.
@@ -154,7 +179,7 @@ def state_tensors(opt: Any) -> list[Tensor]:
     return [t for _, s in states for name, t in s.items() if isinstance(t, Tensor) and name != "step"] + slow
 
 
-def match_state(opt: Any) -> None:
+def match_state(opt: Optimizer) -> None:
     "Give the state of `opt` the device and the precision of its parameters."
     for p, state in _states(opt):
         for name, t in state.items():
@@ -162,64 +187,82 @@ def match_state(opt: Any) -> None:
                 state[name] = t.to(p.device, p.dtype)
 
 
-def start_lookahead(opt: Any, copy: Callable[[list[Tensor]], list[Tensor]]) -> None:
+def start_lookahead(opt: Optimizer, copy: Callable[[list[Tensor]], list[Tensor]]) -> None:
     "Give a `Lookahead` its slow weights ahead of its first step, for the same reason as `Update` makes state."
     if type(opt) is stock.Lookahead and opt.slow_weights is None:
         opt.slow_weights = L(L(copy(list(group))) for group in opt.param_lists)
 
 
 class Update:
-    "The step of `opt` for the parameters that have gradients now. `place` puts new state on the device."
+    "A step of `opt` for the parameters that are `having` gradients. `place` puts new state on the device."
 
-    def __init__(self, opt: Any, place: Callable[[list[Tensor]], list[Tensor]]) -> None:
-        self.opt, self.lookahead = _inner(opt), opt if type(opt) is stock.Lookahead else None
-        self.stages = [(*STAGES[_function(cb)], getattr(cb, "keywords", {})) for cb in self.opt.cbs]
-        self.counts = any(_function(cb) is stock.step_stat for cb in self.opt.cbs)
+    def __init__(self, opt: Optimizer, having: set[int], place: Callable[[list[Tensor]], list[Tensor]]) -> None:
+        inner, self.lookahead = _inner(opt), opt if type(opt) is stock.Lookahead else None
+        self.opt, self.stages = inner, tuple(map(_function, inner.cbs))
         # Parameters that share a group, a step count and a decay share their numbers.
         self.rows: dict[tuple[int, int, bool], list[tuple[Tensor, State]]] = {}
-        for group, params in enumerate(self.opt.param_lists):
+        for group, params in enumerate(inner.param_lists):
             for p in params:
-                if p.grad is not None:
-                    state = self.opt.state.setdefault(p, {})
+                if id(p) in having:
+                    state = inner.state.setdefault(p, {})
                     self.rows.setdefault((group, state.get("step", 0), state.get("do_wd", True)), []).append((p, state))
         # State starts as data, not as zeros in the graph, so the first step needs no graph of its own.
-        names = [name for _, _, name, _ in self.stages if name]
-        missing = [(p, s, name) for row in self.rows.values() for p, s in row for name in names if name not in s]
+        self.names = _kept_by(self.stages)
+        missing = [(p, s, name) for row in self.rows.values() for p, s in row for name in self.names if name not in s]
         zeros = place([torch.zeros((), dtype=p.dtype).expand(p.shape) for p, _, _ in missing])
         for (_, state, name), t in zip(missing, zeros, strict=True):
             state[name] = t
-        self.widths: list[int] = []
 
-    def numbers(self) -> list[Tensor]:
-        "Count a step, and work out its numbers."
+    def numbers(self) -> list[tuple[float, ...]]:
+        "Count a step, and work out the numbers of each stage for each row."
         values: list[tuple[float, ...]] = []
         for (group, _, _), row in self.rows.items():
-            if self.counts:
+            if stock.step_stat in self.stages:
                 for _, state in row:
                     state["step"] = state.get("step", 0) + 1
             known = {**row[0][1], **self.opt.hypers[group]}
-            values += [host({**defaults, **known}) for host, _, _, defaults in self.stages]
+            values += [STAGES[_function(cb)][0]({**getattr(cb, "keywords", {}), **known}) for cb in self.opt.cbs]
         if self.lookahead:
             self.lookahead.count += 1
             due = self.lookahead.count % self.lookahead.k == 0
             values.append((self.lookahead.alpha * due, due))
-        self.widths = [len(v) for v in values]
-        return [torch.tensor([float(x) for v in values for x in v], dtype=torch.float32)]
+        return values
 
-    @torch.no_grad()
-    def apply(self, numbers: Tensor) -> None:
-        "Trace the step, with its `numbers` on the device."
-        flat = iter(numbers.unbind())
-        groups = ([next(flat) for _ in range(width)] for width in self.widths)
-        for row in self.rows.values():
-            stages = [(device, next(groups)) for _, device, _, _ in self.stages]
-            for p, state in row:
-                scratch, grad = dict(state), p.grad
-                for device, values in stages:
-                    device(p, grad, scratch, *values)
-        if self.lookahead:
-            alpha, due = next(groups)
-            for slows, fasts in zip(self.lookahead.slow_weights, self.opt.param_lists, strict=True):
-                for slow, fast in zip(slows, fasts, strict=True):
-                    slow.addcmul_(fast - slow, alpha)
-                    fast.copy_(torch.where(due > 0, slow, fast))
+    def arguments(self, feed: Callable[[Tensor], Tensor]) -> tuple[object, ...]:
+        "Count a step, and give what `apply_update` takes."
+        numbers = self.numbers()
+        flat = feed(torch.tensor([float(x) for values in numbers for x in values], dtype=torch.float32))
+        rows = [[t for p, state in row for t in (p, *map(state.get, self.names))] for row in self.rows.values()]
+        groups = zip(self.lookahead.slow_weights, self.opt.param_lists, strict=True) if self.lookahead else ()
+        pairs = [pair for slow, fast in groups for pair in zip(slow, fast, strict=True)]
+        return [_ORDER.index(stage) for stage in self.stages], list(map(len, numbers)), flat, rows, pairs
+
+
+_ORDER = list(STAGES)
+
+
+def _kept_by(stages: Iterable[Callable[..., Any]]) -> list[str]:
+    return [name for stage in stages if (name := STAGES[stage][2])]
+
+
+@torch.no_grad()
+def apply_update(
+    stages: list[int],  # Their places in `STAGES`
+    widths: list[int],  # How many of the numbers each stage takes, row after row
+    numbers: Tensor,
+    rows: list[list[Tensor]],  # Each parameter, followed by its state
+    slow_and_fast: list[tuple[Tensor, Tensor]],  # `Lookahead`'s weights
+) -> None:
+    "The device's half of a step."
+    flat, names = iter(numbers.unbind()), _kept_by(_ORDER[i] for i in stages)
+    groups = ([next(flat) for _ in range(width)] for width in widths)
+    for row in rows:
+        halves = [(STAGES[_ORDER[i]][1], next(groups)) for i in stages]
+        for start in range(0, len(row), 1 + len(names)):
+            p, state = row[start], dict(zip(names, row[start + 1 : start + 1 + len(names)], strict=False))
+            for device_half, values in halves:
+                device_half(p, p.grad, state, *values)
+    alpha, due = next(groups) if slow_and_fast else (numbers, numbers)
+    for slow, fast in slow_and_fast:
+        slow.addcmul_(fast - slow, alpha)
+        fast.copy_(torch.where(due > 0, slow, fast))

@@ -113,6 +113,8 @@ def is_known(function: object) -> bool:
     return code is not None and name in KNOWN and fingerprint(code) in KNOWN[name].split()
 
 
-def has_changed(function: object) -> bool:
-    "Whether `function` has taken the place of one of `KNOWN`."
-    return getattr(function, "__qualname__", "") in KNOWN and not is_known(function)
+def changed_methods(cls: type) -> list[str]:
+    "The methods in `KNOWN` that have been changed or replaced in `cls` itself, if that is a class of fastai's."
+    methods = {f"{cls.__name__}.{name}": method for name, method in vars(cls).items()}
+    of_fastai = cls.__module__.startswith("fastai.")
+    return [name for name, method in methods.items() if of_fastai and name in KNOWN and not is_known(method)]

@@ -33,9 +33,8 @@ from fastai_xla.backend import private
 from fastai_xla.backend.replica import PREFETCH
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Batch, Loaders, Plan, prepare
-from fastai_xla.data.feed import load_here
 from fastai_xla.preflight.programs import Program, TracedSteps
-from fastai_xla.preflight.replica import Capturing
+from fastai_xla.preflight.replica import Capturing, SparingDetector
 from fastai_xla.train import loop
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.passes import AHEAD, WINDOW, Pass
@@ -54,7 +53,7 @@ def nbytes(batch: Batch) -> int:
     return sum(t.nbytes for t in batch.tensors)
 
 
-def resized(host: Any, items: int, rows: int) -> Any:
+def resized(host: object, items: int, rows: int) -> object:
     "The batch `host`, of `items`, with `rows`."
     picks = torch.arange(rows) * items // rows
     return trees.remap(lambda t: trees.like(trees.plain(t)[picks], t) if t.shape[:1] == (items,) else t, host)
@@ -67,7 +66,7 @@ class OneBatch(Loaders):
 
     def plan(self, dl: Any, training: bool, wide: bool, everything: bool) -> Plan:
         plan = super().plan(dl, training, wide=False, everything=True)
-        if training and not plan.jobs:
+        if training and not plan.rounds:
             raise sources.too_small(dl, sources.batch_size(dl), 1)
         plan.rounds = max(plan.rounds, WINDOW)  # as in a run that is long enough to be replayed
         return plan
@@ -77,17 +76,17 @@ class OneBatch(Loaders):
         yield self._repeated(plan)
 
     def _repeated(self, plan: Plan) -> Iterator[Batch]:
-        if not plan.jobs:
+        if plan.source.indexed and not plan.jobs:
             return
         notify, varies = self.replica.link.notify, plan.padder or not plan.source.indexed or plan.source.collates()
         count = RAGGED_SAMPLE if varies and self.scale else 1
-        loaded = load_here(plan.source, plan.jobs[:count])
+        loaded = plan.preview(count)
         batch = max((prepare(host, plan.padder, notify) for host in itertools.islice(loaded, count)), key=nbytes)
         if self.scale != 1:
             rows = max(round(batch.items * self.scale), 1) if self.scale else 2
             batch = prepare(resized(batch.host, batch.items, rows), plan.padder, notify)
         while True:
-            yield Batch(batch.host, self.replica.upload(batch.tensors), batch.shapes)
+            yield Batch(batch.host, self.replica.upload(batch.tensors), batch.shapes, on_host=batch.tensors)
 
 # %% ../../nbs/preflight/server.ipynb #d50fb332
 class FewSteps(Pass):
@@ -96,7 +95,11 @@ class FewSteps(Pass):
     replica: Capturing
     loaders: OneBatch
 
-    def _windows(self, batches: Iterator[Batch]) -> None:
+    def _windows(self, batches: Iterator[Batch]) -> Iterator[tuple[int, Batch]]:
+        self._take_few(batches)
+        return iter(())
+
+    def _take_few(self, batches: Iterator[Batch]) -> None:
         self.tally.wanted = {"loss"}  # the predictions are stand-ins, which no metric should see
         if not self.training:
             self._keep("validation", self._take(0, batches))
@@ -126,10 +129,15 @@ class FewSteps(Pass):
         for cb in self._accumulators() if update else ():
             cb.count = cb.n_acc
         self.queued = (AHEAD + WINDOW + PREFETCH - 1) * nbytes(batch)
-        self.step.graphs.clear()  # a replayed step would show nothing
+        self.step.replayer.forget()  # a replayed step would show nothing
         self.replica.programs = programs if wanted and self.loaders.scale else None
         try:
-            (self._train if self.training else self._validate)(i, [batch])
+            batch.global_items = batch.items * (self.replica.cores if self.training else 1)
+            detector = self.step.detector
+            assert isinstance(detector, SparingDetector)
+            detector.sizes, detector.largest = {}, None
+            self.take(i, batch)
+            programs[:0] = [detector.largest] if detector.largest and self.replica.programs is not None else []
         finally:
             self.replica.programs = None
         return programs
@@ -139,20 +147,20 @@ class FewSteps(Pass):
             self.learn._trace.programs[phase], self.learn._trace.queued[phase] = programs, self.queued
 
     def _finish(self) -> None:
-        pass
+        self.step.replayer.write_back()
 
 
 class InPreflight(loop.OnXLA):
-    "What the copy of the learner is dressed in."
+    "What the copy of the learner has ahead of its class."
 
     def all_batches(self) -> None:
-        FewSteps(self._xla_step, self._loaders, self._replay).run()
+        FewSteps(self._xla_step, self._loaders).run()
 
     def _call_one(self, event_name: str) -> None:
         if event_name not in ("after_train", "after_validate", "after_epoch", "after_fit"):
             super()._call_one(event_name)
 
-    def save(self, file: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(self, file: loop.File, *args: object, **kwargs: object) -> loop.File:
         return file
 
     def export(self, *args: Any, **kwargs: Any) -> None:

@@ -17,12 +17,9 @@ import gc
 import itertools
 import operator
 import os
-import pickle
-import random
 import sys
 import sysconfig
 import types
-import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -162,37 +159,3 @@ def walk(root: Any, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple[st
             yield path, obj
             if obj is root or not isinstance(obj, stop):
                 queue.extend([(path + step, child) for step, child in children(obj)])
-
-# %% ../../nbs/util/objects.ipynb #f238fed8
-def mark(obj: Any) -> Any:
-    "A value that changes when `obj` itself does."
-    if isinstance(obj, ATOMS):
-        return repr(obj)
-    if isinstance(obj, torch.Tensor):
-        return id(obj), obj._version if obj.is_cpu and not obj.is_inference() else None
-    if isinstance(obj, np.ndarray):
-        return zlib.crc32(obj.tobytes()) if obj.nbytes <= 2**24 else id(obj), obj.shape
-    if isinstance(obj, dict | list | tuple | set | deque):
-        return len(obj), len(obj) > LONG and hash(tuple(map(id, obj.values() if isinstance(obj, dict) else obj)))
-    if type(obj) is random.Random:
-        return hash(obj.getstate())
-    if isinstance(obj, torch.Generator):
-        return obj.get_state().numpy().tobytes()
-    if isinstance(obj, np.random.Generator | np.random.RandomState):
-        return pickle.dumps(obj)
-    if isinstance(obj, Iterator):
-        return object() if operator.length_hint(obj, -1) < 0 else operator.length_hint(obj)  # no hint: never equal
-    return type(obj) if isinstance(obj, types.MethodType) else id(obj)
-
-
-class Survey:
-    "The state of everything under `root`, at one moment, but for what is at or under the paths in `skip`."
-
-    def __init__(self, root: Any, name: str, stop: tuple[type, ...] = (), skip: tuple[str, ...] = ()) -> None:
-        under = tuple(path + step for path in skip for step in ".[")
-        self.objects = [(path, obj) for path, obj in walk(root, name, stop) if not f"{path}.".startswith(under)]
-        self.marks = {path: mark(obj) for path, obj in self.objects}
-
-    def difference(self, other: "Survey") -> str | None:
-        "The path of something that is not the same in `other`."
-        return next((p for p in (*self.marks, *other.marks) if self.marks.get(p) != other.marks.get(p)), None)

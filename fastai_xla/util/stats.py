@@ -25,6 +25,8 @@ ADVICE = {
     "is unrolled: shorten the sequences, or use a model without the loop.",
     "data": "The cores wait for data {} of the time. Raise `num_workers`, or make items cheaper to load (resize "
     "images once, beforehand).",
+    "no targets": "The validation loss is NaN because every target of some batch is ignored, and its mean is 0/0. "
+    "Validation runs at the loader's own `bs`, as `learn.validate()` does: raise it, or drop such items.",
     "hosts": "The hosts' datasets differ: they gave {}. Items will be repeated or missed, and validation items may "
     "be trained on. Give the splitter a `seed`, and sort the list of files.",
 }

@@ -39,7 +39,7 @@ import fastai.learner
 import fastai.torch_core
 import torch
 
-from fastai_xla.backend import private, replica, spawn
+from fastai_xla.backend import compiles, private, replica, spawn
 from fastai_xla.train import agreement, loop
 from fastai_xla.util import seeds
 from fastai_xla.util.channel import Channel
@@ -89,7 +89,7 @@ def _post_compiling(seconds: float) -> None:
 
 @functools.cache
 def _set_up_process() -> Process:
-    threading.Thread(target=replica.watch_compiles, args=(_post_compiling, threading.Event()), daemon=True).start()
+    threading.Thread(target=compiles.watch_compiles, args=(_post_compiling, threading.Event()), daemon=True).start()
     faulthandler.enable(2, all_threads=False)
     faulthandler.register(signal.SIGUSR1, 2)  # how the notebook asks for the stacks
     sys.stdout, sys.stderr = Output(_send, "stdout"), Output(_send, "stderr")
