@@ -1641,8 +1641,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_xla/train/placement.py'),
                                             'fastai_xla.train.placement.Placement.to_host': ( 'train/placement.html#placement.to_host',
                                                                                               'fastai_xla/train/placement.py'),
-                                            'fastai_xla.train.placement.Placement.unshare': ( 'train/placement.html#placement.unshare',
-                                                                                              'fastai_xla/train/placement.py'),
                                             'fastai_xla.train.placement._mixin_for': ( 'train/placement.html#_mixin_for',
                                                                                        'fastai_xla/train/placement.py'),
                                             'fastai_xla.train.placement.swap_in': ( 'train/placement.html#swap_in',

@@ -21,6 +21,8 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
+from fastai_xla.backend import private
+
 # %% ../../nbs/backend/recompute.ipynb #3d501145
 def barrier(tensors: list[Tensor]) -> None:
     "Make each of `tensors`, in place, a value that the compiler knows nothing of, and that waits for all the others."
@@ -40,7 +42,7 @@ def _draw_until(*states: int) -> None:
 
 def _rewind() -> int:
     "Go back to the start of the chain, and return the state there."
-    torch_xla._XLAC._get_base_seed_as_tensor(str(torch_xla.device()))
+    private.rewind_seeds(torch_xla.device())
     xm.set_rng_state(random_state())
     return random_state()
 

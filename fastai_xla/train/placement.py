@@ -11,7 +11,6 @@ A few layers get a mixin for as long as they are on the device."""
 __all__ = []
 
 # %% ../../nbs/train/placement.ipynb #237d34a0
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -26,7 +25,6 @@ from torch import Tensor, nn
 
 from fastai_xla.data.batches import FLOAT64
 from fastai_xla.overrides import optimizers
-from fastai_xla.overrides.batchnorm import BATCH_NORMS, BatchNormOnXLA
 from fastai_xla.overrides.checkpointing import hook_checkpoint
 from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
@@ -34,7 +32,7 @@ from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.overrides.transformers import skip_hub_kernels
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
-from fastai_xla.util.objects import live_tensors, walk
+from fastai_xla.util.objects import walk
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -56,8 +54,6 @@ NOT_MODEL = (
 
 
 def _mixin_for(module: nn.Module) -> type | None:
-    if isinstance(module, BATCH_NORMS):
-        return BatchNormOnXLA
     if needs_whole_batch(module):
         return EmbeddingOnXLA
     return TextClassifierOnXLA if is_text_classifier(module) else None
@@ -71,7 +67,7 @@ class Placement:
     """
 
     def __init__(self, learn: Learner, replica: "Replica", sync_bn: bool) -> None:
-        self.learn, self.replica, self.sync_bn = learn, replica, sync_bn
+        self.learn, self.replica = learn, replica
         self.zeroed: set[int] = set()
         self._origins: dict[int, tuple[Tensor, torch.device, torch.dtype]] = {}
         self._with_mixin: dict[int, nn.Module] = {}
@@ -115,7 +111,7 @@ class Placement:
             swap_in(t, value, None if grad is None else replica.upload([ready(grad)])[0])
         for module in self.learn.model.modules():
             if id(module) not in self._with_mixin and (mixin := _mixin_for(module)):
-                add_mixin(module, mixin, replica=replica, sync=self.sync_bn or isinstance(module, nn.SyncBatchNorm))
+                add_mixin(module, mixin, replica=replica)
                 self._with_mixin[id(module)] = module
         dls = self.learn.dls
         # Callbacks look here for the device; loading stays on the host.
@@ -123,21 +119,6 @@ class Placement:
             self._release_loaders()
             self._loaders = dls, {name: value for name, value in vars(dls).items() if name == "_device"}
             vars(dls)["_device"] = replica.device
-
-    def unshare(self) -> None:
-        "Give each tensor memory of its own, for a replayed step to overwrite. On XLA, `copy_` shares its source's."
-        replica, own = self.replica, {id(t): t for t in self._tensors()}
-        replica.sync()
-        replica.wait()
-        found = replica.graphs.only(
-            [t for t in live_tensors("xla") if t.device == replica.device and t.numel()], computed=True
-        )
-        buffers = replica.graphs.buffers(found)
-        users = Counter(buffers)
-        shared = [t for t, buffer in zip(found, buffers, strict=True) if id(t) in own and users[buffer] > 1]
-        with torch.no_grad():
-            for t, fresh in zip(shared, replica.upload(replica.fetch(shared)), strict=True):
-                t.copy_(fresh)
 
     def _release_loaders(self) -> None:
         if self._loaders:
