@@ -36,7 +36,6 @@ class Batch:
     tensors: list[Tensor]
     shapes: str
     global_items: int = 0  # on all cores
-    uniform: bool = True  # the same shapes on every core
     last: bool = False
     on_host: list[Tensor] = field(default_factory=list)  # `tensors`, as they were before the move
 
