@@ -28,8 +28,11 @@ class Options:
     replay: bool = True
     fast_images: bool = True
     steps_per_epoch: int | None = None
+    shard: bool = False
 
     def __post_init__(self) -> None:
+        if not isinstance(self.shard, bool):
+            raise TypeError(f"`shard` is {self.shard!r}. Pass `True` or `False`: the split needs no rule.")
         if self.start_method not in (methods := multiprocessing.get_all_start_methods()):
             raise ValueError(f"`start_method` is {self.start_method!r}. Use one of {methods}.")
         steps = self.steps_per_epoch

@@ -113,15 +113,23 @@ _INHERITED = (
     "PJRT_LOCAL_PROCESS_RANK",
     "PJRT_LOCAL_PROCESS_COUNT",
 )
+ONE_HOST = (
+    "`shard=True` splits a model over the chips of one host, but this TPU is a pod slice of several. Leave it out, or "
+    "use a TPU with one host, such as a v5e-8."
+)
 
 
-def worker_env(hw: Hardware, cores: int | None) -> dict[str, str]:
-    "The whole environment of a launcher that calls `xmp.spawn` for `cores` replicas."
+def worker_env(hw: Hardware, cores: int | None, shard: bool = False) -> dict[str, str]:
+    "The whole environment of a launcher that calls `xmp.spawn` for `cores` replicas, or with `shard` drives all itself."
     changes: Changes = dict.fromkeys(_INHERITED + _ALL_BF16) | _without_launch_barrier()
     changes["MPLBACKEND"] = "Agg"
     # Or importing torch_xla 2.8 starts a pool of processes for a compiler that XLA does not use.
     changes["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    if hw.kind == "CPU":
+    if shard and cores != 1:
+        if hw.kind == "TPU" and (hw.hosts > 1 or (cores or 0) > hw.local_cores):
+            raise RuntimeError(ONE_HOST)
+        changes |= in_process_env(hw, cores) | {"XLA_USE_SPMD": "1"}
+    elif hw.kind == "CPU":
         changes |= _cpu(cores or 1)
         if (cores or 1) > 1:
             changes["XLA_ENABLE_PARAM_ALIASING"] = "0"  # Or the first replica to dispatch a collective blocks
