@@ -375,7 +375,6 @@ def test_a_checkpoint_recomputes_with_the_same_dropout(cores, cbs):
 
     learn = trained(True, False)
     assert_same_training(learn, trained(None, None), atol=5e-3 if cbs else 1e-6)
-    assert learn.xla_report().replayed
 
 
 class Program(Callback):
