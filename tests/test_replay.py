@@ -137,6 +137,14 @@ def caught(x, calls):
         return x * 2
 
 
+class ReadingItsCount(Module):
+    def __init__(self):
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        return x / float(self.count.add_(0.1) + 1) if self.training else x
+
+
 PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "attribute": (Counting, None),
     "hook": (hooked, None),
@@ -146,6 +154,7 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "CPU tensor": (lambda: Stateful(lambda x, n, calls: x.roll(1, 1)[:, torch.arange(16).roll(len(calls))]), None),
     "array": (late(lambda x, calls: x[:, np.roll(np.arange(16), len(calls))]), None),
     "read": (lambda: Lambda(lambda x: x * 2 if x.abs().mean() > 0 else x), None),
+    "read of its state": (ReadingItsCount, None),
     "shape": (lambda: Stateful(lambda x, n, calls: x.roll(len(calls), 1)), "changes each time it reaches `roll` at"),
     "function": (late(lambda x, calls: Reversal.apply(x, calls)), "an `autograd.Function` runs at"),
     "gradient hook": (late(hook_gradient), "`register_hook` is given a function at"),
@@ -170,6 +179,19 @@ def test_a_model_whose_python_matters(cores, name):
         assert report.replayed >= report.steps - 6 and not report.traced_because, report
     if isinstance(layer, Stateful):  # its Python has run once a step
         assert len(layer.calls) == len(learn.recorder.lrs)
+
+
+def test_a_tensor_that_is_kept_for_a_later_backward_pass(cores):
+    class Decay(Callback):
+        run_valid = False
+
+        def after_loss(self):
+            self.penalty = self.model[0].weight.square().sum()
+
+        def before_step(self):
+            self.penalty.backward()
+
+    both(cores, "fit", 1, make=partial(learner, cbs=Decay))
 
 
 def test_every_reason_to_trace_is_named(cores):

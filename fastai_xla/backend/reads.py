@@ -146,7 +146,8 @@ class ReadDetector:
         if all(t.is_cpu for t in trees.tensors((args, kwargs))):
             return False
         fetched = self.replica.fetches()
-        with suppress(Exception):  # zeros may not suit it, and by then the counter has told
+        # Zeros may not suit it, and by then the counter has told. The hooks keep it out of a checkpoint's books.
+        with suppress(Exception), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
             args, kwargs = trees.remap(blank, (args, kwargs))
             if results := [t.sum() for t in trees.tensors(func(*args, **kwargs)) if t.requires_grad]:
                 torch.autograd.backward(results)

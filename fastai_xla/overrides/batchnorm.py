@@ -83,7 +83,3 @@ class BatchNorm:
         scale = torch.rsqrt(var + eps)
         out: Tensor = centred * (scale if weight is None else scale * weight).view(shape)
         return (out if bias is None else out + bias.view(shape)).to(x.dtype)
-
-
-class BatchNormOnXLA:
-    pass

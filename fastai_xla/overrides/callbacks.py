@@ -100,6 +100,11 @@ def _show_progress(step: Step, cb: Callback) -> None:
     cb.pbar.update(state["iter"] + 1)
 
 
+def _schedule(step: Step, cb: Callback) -> None:
+    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # its tensors are the host's, not the tape's
+        cb.before_batch()
+
+
 def _stop_on_nan(step: Step, cb: Callback) -> None:
     if not step.replica.fetch(cb.learn.loss).isfinite().all():
         raise CancelFitException
@@ -190,7 +195,7 @@ def _end_finder(step: Step, cb: Callback) -> None:
 # %% ../../nbs/overrides/callbacks.ipynb #8dca62fb
 ADAPTERS: dict[str, Adapter | None] = {  # what runs in a handler's place; with `None` it runs as it is
     "TrainEvalCallback.after_batch": None,
-    "ParamScheduler.before_batch": None,
+    "ParamScheduler.before_batch": _schedule,
     "ParamScheduler.after_batch": None,
     "LRFinder.before_fit": _start_finder,
     "LRFinder.before_batch": None,

@@ -14,15 +14,17 @@ __all__ = []
 
 # %% ../../nbs/replay/graph.ipynb #3015f5ab
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from fastai_xla.replay.live import Live, Unreplayable, kind_of, storage_of
 from fastai_xla.replay.tape import Tape, swap, template_of
+from fastai_xla.util import trees
 from fastai_xla.util.interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -39,11 +41,22 @@ class Graph:
     grads: list[tuple[int, int | None]]  # the slots of a weight and of its new gradient
     overwritten: slice  # the first input whose memory it reuses, if there is one
     can_queue: bool
+    draws: bool = False  # it takes the seed
 
 
 def own_value(t: Tensor) -> Tensor:
     "`t` as the result of an operation, so that it gets memory of its own."
     return torch.stack([t.detach()])[0]
+
+
+def _history(tensors: list[Tensor]) -> Iterator[Node]:
+    "The operations that autograd has recorded behind `tensors`, nearest first."
+    queue, seen = deque(t.grad_fn for t in tensors), set()
+    while queue:
+        if (node := queue.popleft()) and node not in seen and node.next_functions:
+            seen.add(node)
+            yield node
+            queue.extend(before for before, _ in node.next_functions)
 
 
 class GraphBuilder:
@@ -52,7 +65,8 @@ class GraphBuilder:
     def __init__(self, tape: Tape, replica: "Replica", batch: list[Tensor]) -> None:
         self.tape, self.replica, self.graphs, self.batch = tape, replica, replica.graphs, set(map(id, batch))
         self._places: dict[int, int] = {}  # by device buffer
-        self._before: dict[int, Tensor] = {}  # each input's buffer, by slot
+        self.before: dict[int, Tensor] = {}  # each input's value at the start, by slot
+        self._spent: set[Node] = set()  # autograd's nodes that a backward pass has freed
         self._uploads: list[Tensor] = []
         self._noted = 0
         replica.wait()
@@ -61,6 +75,7 @@ class GraphBuilder:
     def close(self) -> None:
         "Leave nothing of the builder's own in the trace."
         self._witness = self.replica.computed
+        self._spent.clear()
 
     def note_inputs(self) -> None:
         "Call it before tracing anything on inputs that the tape has taken since the last time."
@@ -74,7 +89,7 @@ class GraphBuilder:
             # A scalar may be in torch_xla's cache of constants, where any equal number would seem to be this input.
             if not t.ndim or graphs.buffers([t])[0] in self._places:
                 self.tape.live.separate([t])
-            self._before[slot] = self._note(slot, t)
+            self.before[slot] = self._note(slot, t)
 
     def _note(self, place: int, t: Tensor) -> Tensor:
         (alias,) = self.graphs.graph_inputs([t])
@@ -88,6 +103,10 @@ class GraphBuilder:
         if t.numel():
             self._uploads.append(self._note(place, t))  # or another input could get its address
         return t
+
+    def note_backward(self, losses: object) -> None:
+        "Call it before a backward pass that does not retain its graph."
+        self._spent.update(_history(trees.tensors(losses)))
 
     def _changed(self) -> dict[int, Tensor]:
         inputs, graphs = self.tape.inputs, self.graphs
@@ -105,11 +124,11 @@ class GraphBuilder:
         compile_graph(True)
         return graph
 
-    def for_step(self, overwrite: bool, differentiated: bool) -> tuple[Graph, Callable[[], None]]:
+    def for_step(self, overwrite: bool) -> tuple[Graph, Callable[[], None]]:
         "The graph of all that the step leaves behind, and a function that compiles it and undoes the trace."
         tape, grads = self.tape, []
-        for slot, before in tape.grads.items():
-            grad = tape.inputs[slot].grad
+        for slot, t in tape.inputs.items():
+            grad, before = t.grad, tape.grads.get(slot)
             now = None if grad is None else tape.slot_of(grad)
             now = tape.add(grad) if grad is not None and now is None else now
             grads += [(slot, now)] * (now != before)
@@ -117,7 +136,7 @@ class GraphBuilder:
         lasting = {storage_of(t) for t in tape.inputs.values() if id(t) not in self.batch}
         if any(storage_of(t) in lasting for t in kept.values()):
             raise Unreplayable("the step keeps a view of a weight or a buffer")
-        if any(t.requires_grad and (t.is_leaf or not differentiated) for t in kept.values()):
+        if any(t.requires_grad and self._spent.isdisjoint(_history([t])) for t in kept.values()):
             raise Unreplayable("the step keeps a tensor for a backward pass that comes after its graph has run")
         graph, compile_graph = self._graph(changed | kept, grads, overwrite)
 
@@ -125,9 +144,9 @@ class GraphBuilder:
             compile_graph(False)
             with uninterrupted(), torch.no_grad():
                 for slot, _ in grads:
-                    tape.inputs[slot].grad = None if (before := tape.grads[slot]) is None else tape.inputs[before]
+                    tape.inputs[slot].grad = None if (before := tape.grads.get(slot)) is None else tape.inputs[before]
                 for slot, t in changed.items():
-                    self.graphs.assign(t, self._before[slot])
+                    self.graphs.assign(t, self.before[slot])
                 for t in kept.values():
                     swap(t, template_of(t))
             kept.clear()
@@ -154,7 +173,7 @@ class GraphBuilder:
             and t.ndim
             and type(place) is int
             and place in results
-            and place in self._before
+            and place in self.before
         }
         donated = list(reused.values())
         with graphs.donating(donated):
@@ -168,7 +187,9 @@ class GraphBuilder:
 
         fresh = sum(t.nbytes for t in computed) - sum(t.nbytes for t in donated) * graphs.updates_in_place()
         first = next((slice(i, i + 1) for i in reused), slice(0))
-        return Graph(key, places, list(results), grads, first, fresh <= MOST_TO_QUEUE), compile_graph
+        return Graph(
+            key, places, list(results), grads, first, fresh <= MOST_TO_QUEUE, any(t is None for t in taken)
+        ), compile_graph
 
 
 class Runner:
@@ -178,23 +199,24 @@ class Runner:
         self.replica, self.live = replica, live
         self._taken: deque[tuple[Graph, list[Tensor]]] = deque()  # the latest runs, with their inputs
 
-    def _inputs(self, graph: Graph, tape: Tape, seed: int) -> list[Tensor]:
+    def _inputs(self, graph: Graph, tape: Tape, seed: int, before: Mapping[int, Tensor]) -> list[Tensor]:
         on_host: dict[int | None, Tensor] = {slot: t for slot, t in tape.fed.items()}
         on_host.update((~i, torch.tensor(number, dtype=torch.float32)) for number, i in tape.numbers.items())
-        if any(place is None for place in graph.inputs):
+        if graph.draws:
             on_host[None] = torch.tensor(seed)
-        values = dict(zip(on_host, self.replica.upload(list(on_host.values())), strict=True))
-        values.update((slot, self.live.value(t)) for slot, t in tape.inputs.items())
-        return [place if isinstance(place, Tensor) else values[place] for place in graph.inputs]
+        values = self.live.values(tape.inputs)
+        values.update(zip(on_host, self.replica.upload(list(on_host.values())), strict=True))
+        values.update(before.items())
+        return [values[place] if type(place) is int or place is None else place for place in graph.inputs]  # type: ignore[misc]
 
-    def read(self, graph: Graph, tape: Tape, seed: int) -> Tensor:
-        "The one result of `graph`, on the CPU."
-        inputs, replica = self._inputs(graph, tape, seed), self.replica
+    def read(self, graph: Graph, tape: Tape, seed: int, before: Mapping[int, Tensor]) -> Tensor:
+        "The one result of `graph`, on the CPU. `before` stands for the inputs that a trace has changed."
+        inputs, replica = self._inputs(graph, tape, seed, before), self.replica
         return replica.download(replica.dispatch(lambda: replica.graphs.run_graph(graph.hash, inputs), False))[0]
 
     def run(self, graph: Graph, tape: Tape, seed: int, collective: bool) -> None:
         "Run the step of `tape`, and leave each result where the step's Python expects it."
-        inputs, results = self._inputs(graph, tape, seed), dict[int | None, Tensor]()
+        inputs, results = self._inputs(graph, tape, seed, {}), dict[int | None, Tensor]()
 
         def start() -> None:
             with uninterrupted():  # the old state is gone once the graph has it

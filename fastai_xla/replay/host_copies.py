@@ -68,7 +68,8 @@ class HostCopies:
     def see(self, func: Function, args: Arguments, kwargs: Keywords, result: object) -> None:
         "Take note of a call on the device."
         first = args[0] if args else None
-        if isinstance(first, Tensor) and id(first) not in self._copies and "out" not in kwargs:
+        lead = first[0] if type(first) is list and first else first
+        if isinstance(lead, Tensor) and id(lead) not in self._copies and "out" not in kwargs:
             return
         changes, made = _changes_argument(func, kwargs), trees.tensors(result)
         if not made and not changes:

@@ -13,11 +13,12 @@ What is known about a tensor is remembered until Python touches it outside a tap
 __all__ = []
 
 # %% ../../nbs/replay/live.ipynb #39c03846
+import functools
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -33,8 +34,9 @@ class Unreplayable(Exception):
     "The reason that a step cannot be shown to repeat."
 
 
-class Kind(NamedTuple):
-    "All that PyTorch's calls can learn of a tensor without reading it."
+@dataclass(frozen=True, eq=False)
+class Kind:
+    "All that PyTorch's calls can learn of a tensor without reading it. Equal kinds are one object."
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -42,8 +44,11 @@ class Kind(NamedTuple):
     requires_grad: bool
 
 
+_kind = functools.cache(Kind)
+
+
 def kind_of(t: Tensor) -> Kind:
-    return Kind(tuple(t.shape), t.stride(), t.dtype, t.requires_grad)
+    return _kind(tuple(t.shape), t.stride(), t.dtype, t.requires_grad)
 
 
 def storage_of(t: Tensor) -> int:
@@ -93,9 +98,10 @@ class Live:
             del self._by_storage[known.storage]
         return known
 
-    def value(self, t: Tensor) -> Tensor:
-        newer = self._by_id[id(t)].newer
-        return t if newer is None else newer
+    def values(self, tensors: dict[int, Tensor]) -> dict[int | None, Tensor]:
+        "The newest value of each of `tensors`."
+        known = self._by_id
+        return {key: t if (newer := known[id(t)].newer) is None else newer for key, t in tensors.items()}
 
     def renew(self, t: Tensor, value: Tensor) -> None:
         self._by_id[id(t)].newer = value

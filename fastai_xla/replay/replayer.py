@@ -38,7 +38,7 @@ from fastai_xla.replay import numbers, unseen
 from fastai_xla.replay.graph import Graph, GraphBuilder, Runner, own_value
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import Live, Unreplayable
-from fastai_xla.replay.tape import Node, Tape, rebuild
+from fastai_xla.replay.tape import Constants, Node, Tape, involves_device, rebuild
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Replayer(TorchFunctionMode):
 
     def __init__(self, replica: "Replica", trace: Callable[[Function, Arguments, Keywords], Any]) -> None:
         super().__init__()
-        unseen.install(replica.graphs.unseen_calls)
+        self._as_subclass = unseen.install(replica.graphs.unseen_calls)
         self.replica, self.trace, self.live = replica, trace, Live(replica)
         self.rewrites: dict[Function, Function] = {}
         self.note_read: Callable[[Function], None] = lambda func: None
@@ -101,6 +101,7 @@ class Replayer(TorchFunctionMode):
 
     def forget(self) -> None:
         "Drop the tapes and their graphs."
+        self._constants = Constants()
         self._roots: dict[Hashable, Node] = {}
         self._graphs: dict[tuple[Node, Hashable], list[Graph]] = {}
         self._nodes, self._compiles = 0, self.replica.compiles
@@ -173,7 +174,7 @@ class Replayer(TorchFunctionMode):
         step.seed += 1
         if on_tape:
             setting = replica.cores, replica.graphs.precision(), torch.get_default_dtype(), step.overwrite
-            step.tape = Tape(self._roots.setdefault(setting, Node()), live)
+            step.tape = Tape(self._roots.setdefault(setting, Node()), live, self._constants)
         else:
             replica.seed(step.seed)
 
@@ -225,9 +226,8 @@ class Replayer(TorchFunctionMode):
     def _new_graph(self) -> Graph | None:
         step, replica, graph = self._progress, self.replica, None
         if step.tape and step.builder:
-            differentiated = any(node.key[0] in BACKWARD for node in step.tape.path)
             try:
-                graph, finish = step.builder.for_step(step.overwrite, differentiated)
+                graph, finish = step.builder.for_step(step.overwrite)
             except Unreplayable as reason:
                 step.reasons.append(str(reason))
         step.stop_recording()
@@ -256,6 +256,7 @@ class Replayer(TorchFunctionMode):
         step, replica, live = self._progress, self.replica, self.live
         tape, step.tape, step.replayed, replica.pending = step.tape, None, False, False
         assert tape
+        tape.let_go()
         with _own_calls():
             live.write_back()
             self._sync()
@@ -272,7 +273,11 @@ class Replayer(TorchFunctionMode):
             for position, node in enumerate(tape.path):
                 func, args, kwargs, grad, autocast, _ = node.key
                 with torch.set_grad_enabled(grad), torch.autocast("xla", autocast or torch.bfloat16, bool(autocast)):
-                    call = rebuild(args, values), {name: rebuild(value, values) for name, value in kwargs}
+                    names, parts = kwargs[: len(kwargs) // 2], kwargs[len(kwargs) // 2 :]
+                    call = (
+                        rebuild((tuple, *args), values),
+                        dict(zip(names, rebuild((tuple, *parts), values), strict=True)),
+                    )
                     tape.fill(node.result, self._make(tape, builder, position, func, *call), values)
 
     def give_up(self, reason: str) -> None:
@@ -308,7 +313,7 @@ class Replayer(TorchFunctionMode):
                 result = self.rewrites[func](*args, **(kwargs or {}))
             if result is not NotImplemented:
                 return result
-        if not types and torch._C._is_torch_function_enabled() and getattr(func, "__name__", "") == "as_subclass":
+        if func is self._as_subclass:  # its argument's own Python must stay out of it
             with _own_calls():
                 return self._call(func, args, {})
         return self._call(func, args, kwargs or {})
@@ -345,24 +350,24 @@ class Replayer(TorchFunctionMode):
 
     def _on_tape(self, tape: Tape, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         number, bare, named = numbers.take_out(func, args, kwargs) if func in numbers.OPERANDS else (None, args, kwargs)
-        tape.on_device = func is _fed
-        call = tape.describe(bare), tuple([(name, tape.describe(value)) for name, value in named.items()])
-        unusual, tape.unusual = tape.unusual, []
-        if not tape.on_device:
-            return func(*args, **kwargs)
-        if func in (torch.tensor, torch.as_tensor) and not any(not t.is_cpu for t in trees.tensors(args)):
-            value = func(*args, **{**kwargs, "device": "cpu"})
-            return self._call(Tensor.to, (value, self.replica.device), {})
-        if unusual:
-            return self._call(func, *self._made_usual(func, args, kwargs))
+        described, options = tape.describe_all(bare), (*named, *tape.describe_all(named.values())) if named else ()
         autocast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
-        key = func, *call, torch.is_grad_enabled(), autocast, tape.new_inputs()
+        key = func, described, options, torch.is_grad_enabled(), autocast, tuple(tape.new_inputs)
         step, node = self._progress, tape.node.children.get(key)
         if node and not step.builder:
+            tape.new_inputs.clear()
             tape.advance(node, number)
             self.replica.pending |= node.collective
             result = tape.answer(node.result)
         else:
+            unusual, tape.unusual = tape.unusual, []
+            if func is not _fed and not involves_device((described, options)):
+                return func(*args, **kwargs)
+            if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
+                return self._call(Tensor.to, (func(*args, **{**kwargs, "device": "cpu"}), self.replica.device), {})
+            if unusual:
+                return self._call(func, *self._made_usual(func, args, kwargs))
+            tape.new_inputs.clear()
             result = self._record(tape, node or Node(key, number=number), number, bare, named)
         if func is not _fed:
             step.copies.see(func, args, kwargs, result)
@@ -406,6 +411,8 @@ class Replayer(TorchFunctionMode):
         if func is _fed:
             slot = node.result.index if node.result else max(tape.fed)
             return builder.upload(slot, tape.fed[slot])
+        if func in BACKWARD and not (kwargs.get("retain_graph") or kwargs.get("create_graph")):
+            builder.note_backward(args[0])
         if (index := tape.pattern.get(position)) is not None:
             number = torch.tensor(list(tape.numbers)[index], dtype=torch.float32)
             args, kwargs = numbers.put_in(func, args, kwargs, builder.upload(~index, number))
@@ -486,7 +493,7 @@ class Replayer(TorchFunctionMode):
                 raise Unreplayable("needs a tensor's value on the host")
             graphs.append(step.builder.for_read(slot, t))
         self.note_read(func)
-        return self._runner.read(graphs[0], tape, step.seed)
+        return self._runner.read(graphs[0], tape, step.seed, step.builder.before if step.builder else {})
 
 
 def _requires_grad(t: Tensor) -> bool:

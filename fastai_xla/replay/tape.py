@@ -15,8 +15,10 @@ they are swapped into those same objects."""
 __all__ = []
 
 # %% ../../nbs/replay/tape.ipynb #f59d60b7
+import functools
+import sys
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,17 +61,39 @@ class Node:
     children: dict[Hashable, "Node"] = field(default_factory=dict)
 
 
-SLOTS: list[Slot] = []
-VALUES = {
-    int,
-    str,
-    type(None),
-    type(...),
-    torch.dtype,
-    torch.layout,
-    torch.memory_format,
-}  # equal only to their own kind
-ANSWERS = (*VALUES, float, torch.device, torch.Size)  # what may be asked about a tensor without reading it
+class Value:
+    "Marks an argument in a key that is compared by its type and its value."
+
+
+class _Slots(dict[int, Slot]):
+    def __missing__(self, index: int) -> Slot:
+        return self.setdefault(index, Slot(index))
+
+
+class Constants:
+    MOST = 2000
+
+    def __init__(self) -> None:
+        self.parts: dict[int, Hashable] = {}  # by id
+        self._held: list[object] = []
+
+    def add(self, x: object, part: Hashable) -> None:
+        if len(self._held) < self.MOST and id(x) not in self.parts:
+            self._held.append(x)
+            self.parts[id(x)] = part
+
+
+SLOTS = _Slots()
+VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
+ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
+(_UNHELD,) = map(sys.getrefcount, [object()])
+
+
+def involves_device(part: object) -> bool:
+    "Whether part of a key has a tensor on the device, or asks for one."
+    if type(part) is tuple:
+        return any(map(involves_device, part))
+    return type(part) is Slot or names_device(part, "xla")
 
 
 def swap(t: Tensor, other: Tensor) -> None:
@@ -82,98 +106,109 @@ def template_of(t: Tensor) -> Tensor:
 
 # %% ../../nbs/replay/tape.ipynb #a8c599f9
 class Tape:
-    "One step's way through the tree that starts at `root`, up to the point where its graph runs."
+    """One step's way through the tree that starts at `root`, up to the point where its graph runs.
 
-    def __init__(self, root: Node, live: Live) -> None:
-        self.node, self.live, self.path = root, live, list[Node]()
+    Arguments are looked up by `id`, which is quick. So a tape holds whatever it has an `id` of, until `let_go`.
+    `constants`, which all tapes share, has the immutable arguments that layers pass at every step.
+    """
+
+    def __init__(self, root: Node, live: Live, constants: Constants) -> None:
+        self.node, self.live, self.path, self.constants = root, live, list[Node](), constants
         self.inputs: dict[int, Tensor] = {}  # by slot, the device tensors from outside the step
         self.fed: dict[int, Tensor] = {}  # and the CPU tensors that it sends to the device
-        self.grads: dict[int, int | None] = {}  # the slot of each input's gradient, at the start
+        self.grads: dict[int, int] = {}  # the slots of the inputs' gradients, at the start
         self.numbers: dict[float, int] = {}  # the operands that vary, each value once
         self.pattern: dict[int, int] = {}  # which of them the call at each position takes
-        self.on_device = False  # of the last call that `describe` saw
-        self.unusual: list[object] = []  # its arguments that a key cannot hold
-        self._refs: list[weakref.ref[Tensor]] = []
-        self._slots: dict[int, int] = {}  # by id
-        self._new: list[Hashable] = []  # what the next key is to say of new inputs
+        self.unusual: list[object] = []  # the arguments that a key could not hold
+        self.new_inputs: list[Hashable] = []  # what the next key is to say of them
+        self._held: list[Tensor] | None = []  # by slot
+        self._refs: list[weakref.ref[Tensor]] = []  # by slot, after `let_go`
+        self._parts: dict[int, Hashable] = dict(constants.parts)  # by id
 
     # Tensors
 
+    def let_go(self) -> None:
+        "From here on, leave it to the step whether the tensors that it has made live."
+        held, self._held = self._held, None
+        for index, t in enumerate(held or ()):
+            if index in self.inputs:
+                self._refs.append(weakref.ref(t))
+            else:
+                self.add(t)
+
     def slot_of(self, t: Tensor) -> int | None:
-        index = self._slots.get(id(t))
-        return index if index is not None and self._refs[index]() is t else None
+        slot = self._parts.get(id(t))
+        return slot.index if isinstance(slot, Slot) else None
 
     def tensor(self, index: int) -> Tensor | None:
         "The tensor in a slot, unless it has been let go."
+        if self._held is not None:
+            return self._held[index] if index < len(self._held) else None
         t = self._refs[index]() if index < len(self._refs) else None
         if t is not None:
             # If only C++ held it, it would be emptied when that let go.
             t._fix_weakref()  # type: ignore[attr-defined]
         return t
 
+    def next_slot(self) -> int:
+        return len(self._refs if self._held is None else self._held)
+
     def add(self, t: Tensor, index: int | None = None) -> int:
         "Give `t` the next slot, or the one at `index`."
-        if index is None or index == len(self._refs):
-            index = len(self._refs)
-            self._refs.append(weakref.ref(t))
-            if index >= len(SLOTS):
-                SLOTS.append(Slot(index))
+        if self._held is not None:
+            index = len(self._held)
+            self._held.append(t)
         else:
-            self._refs[index] = weakref.ref(t)
-        self._slots[id(t)] = index
+            index = len(self._refs) if index is None else index
+            self._refs[index : index + 1] = [weakref.ref(t, functools.partial(self._parts.pop, id(t)))]
+        self._parts[id(t)] = SLOTS[index]
         return index
-
-    def next_slot(self) -> int:
-        return len(self._refs)
 
     def kept(self) -> dict[int, Tensor]:
         "The tensors that the step has made, and that something still holds."
-        held = (i for i, ref in enumerate(self._refs) if ref() is not None and i not in self.inputs)
-        return {i: t for i in held if (t := self.tensor(i)) is not None}
+        if self._held is not None:  # a placeholder has nothing but Python to hold it
+            counts = enumerate(map(sys.getrefcount, self._held))
+            return {i: self._held[i] for i, count in counts if count > _UNHELD and i not in self.inputs}
+        return {i: t for i in range(len(self._refs)) if i not in self.inputs and (t := self.tensor(i)) is not None}
 
-    def _take_input(self, t: Tensor) -> int:
-        kind = self.live.kind(t)
-        index = self.add(t)
+    def _take_input(self, t: Tensor) -> Slot:
+        kind, index = self.live.kind(t), self.add(t)
         self.inputs[index] = t
-        self.grads[index] = None if (grad := t.grad) is None else self.describe(grad).index
-        self._new.append((index, kind, self.grads[index]))
-        return index
+        self.new_inputs.append(kind)
+        if (grad := t.grad) is not None:
+            self.grads[index] = self.describe(grad).index
+            self.new_inputs.append((index, self.grads[index]))
+        return SLOTS[index]
 
     # Calls
 
+    def describe_all(self, arguments: Iterable[Any]) -> tuple[Any, ...]:
+        known = self._parts.get
+        return tuple([known(id(x)) or self.describe(x) for x in arguments])
+
     def describe(self, x: Any) -> Any:
         "The argument `x` as part of a key."
-        cls = type(x)
-        if cls in VALUES:
-            if cls is str and x.startswith("xla"):
-                self.on_device = True
-            return x
-        index = self._slots.get(id(x))
-        if index is not None and self._refs[index]() is x:
-            self.on_device = True
-            return SLOTS[index]
-        if cls is tuple or cls is list or cls is torch.Size:
-            return cls, *map(self.describe, x)
-        if cls is float or cls is bool:
-            return cls, None if x != x else x  # NaN is not equal to itself
+        if part := self._parts.get(id(x)):
+            return part
         if isinstance(x, Tensor) and not x.is_cpu:
-            self.on_device = True
-            return SLOTS[self._take_input(x)]
-        if cls is slice:
-            return cls, *map(self.describe, (x.start, x.stop, x.step))
-        if cls is torch.device:
-            self.on_device |= names_device(x, "xla")
-            return x
-        if isinstance(x, np.generic | type):
-            return object, cls, x
-        if isinstance(x, tuple | list):
-            return self.describe(list(x) if isinstance(x, list) else tuple(x))
-        self.unusual.append(x)
-        return None
-
-    def new_inputs(self) -> tuple[Hashable, ...]:
-        new, self._new = tuple(self._new), []
-        return new
+            return self._take_input(x)
+        cls = type(x)
+        if cls in VALUES or isinstance(x, np.generic | type):
+            part = Value, cls, x if x == x else None  # NaN is not equal to itself
+        elif cls is slice:
+            return slice, *self.describe_all((x.start, x.stop, x.step))
+        elif isinstance(x, list):
+            return list, *self.describe_all(x)
+        elif isinstance(x, tuple):
+            part = torch.Size if cls is torch.Size else tuple, *self.describe_all(x)
+            if self._held is not None or not all(type(y) in VALUES for y in x):
+                return part
+        else:
+            self.unusual.append(x)
+            return None
+        if self._held is None:
+            self.constants.add(x, part)
+        return part
 
     def advance(self, node: Node, number: float | None) -> None:
         if number is not None:
@@ -197,9 +232,8 @@ class Tape:
     def answer(self, result: Any) -> Any:
         "What a call returns to a step that follows the tape."
         if type(result) is Made:
-            t = self._refs[result.index]() if result.index < len(self._refs) else None
-            if t is None:
-                self.add(t := result.placeholder(), result.index)
+            if (t := self.tensor(result.index)) is None:
+                self.add(t := result.placeholder())
             return t
         if isinstance(result, ANSWERS):
             return result
@@ -209,7 +243,7 @@ class Tape:
         "Put the `real` result of a call that was followed into its placeholders, and into `values`."
         if type(result) is Made:
             if result.index not in values:
-                if (t := self._refs[result.index]()) is None:
+                if (t := self.tensor(result.index)) is None:
                     self.add(t := real, result.index)
                 else:
                     swap(t, real)
@@ -226,9 +260,7 @@ def rebuild(part: Any, values: dict[int, Tensor]) -> Any:
     if type(part) is not tuple:
         return part
     cls, *rest = part
-    if cls is object:
-        return rest[1]
-    if cls is float or cls is bool:
-        return float("nan") if rest[0] is None else rest[0]
+    if cls is Value:
+        return rest[0]("nan") if rest[1] is None and rest[0] is not type(None) else rest[1]
     parts = [rebuild(p, values) for p in rest]
     return slice(*parts) if cls is slice else cls(parts)

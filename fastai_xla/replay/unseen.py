@@ -39,8 +39,8 @@ def _announced(function: Callable[..., Any], what: str) -> Callable[..., Any]:
 
 
 @functools.cache
-def install(others: Iterable[tuple[object, str]] = ()) -> None:
-    "Wrap PyTorch's entries, and the functions that `others` names by owner and name."
+def install(others: Iterable[tuple[object, str]] = ()) -> Callable[..., Any]:
+    "Wrap PyTorch's entries, and the functions that `others` names by owner and name. Returns the new `as_subclass`."
     function, cast = torch.autograd.Function, getattr(torch, "as_subclass", torch.Tensor.as_subclass)  # fastai's name
 
     def as_subclass(t: torch.Tensor, cls: type) -> Any:
@@ -58,3 +58,4 @@ def install(others: Iterable[tuple[object, str]] = ()) -> None:
         *((owner, name, f"`{name}`") for owner, name in others),
     ):
         setattr(owner, name, _announced(getattr(owner, name), what))
+    return as_subclass

@@ -1,4 +1,4 @@
-"""Compute, average, apply and clear the gradients, each as one call on the step's tape.
+"""Average, apply and clear the gradients, each as one call on the step's tape.
 
 The work on every parameter is done in functions of their arguments alone, which a replayed step skips whole.
 
@@ -52,9 +52,6 @@ class Gradients:
 
     def _of_optimizer(self) -> list[Tensor]:
         return [p for group in self.learn.opt.param_lists for p in group] if self.learn.opt else []
-
-    def backward(self, loss: Tensor, weight: float) -> None:
-        self.replayer.call(Tensor.backward, loss if weight == 1 else loss * weight)
 
     def sum_over_cores(self, loss: Tensor, weight: float) -> Tensor:
         return self.replayer.call(self._sum, loss, weight)

@@ -119,7 +119,7 @@ class Step:
                     try:
                         fire("before_backward")
                         # Backward
-                        self.gradients.backward(learn.loss_grad, self._weight())
+                        self._backward(Tensor.backward, learn.loss_grad)
                         # Average
                         self._average()
                     except CancelBackwardException:
@@ -219,13 +219,16 @@ class Step:
         means = {f: losses.GlobalMean(f, self.replica, share, self.feed) for f in losses.CROSS_ENTROPIES}
         return {**means, **{f: functools.partial(self._others_backward, f) for f in BACKWARD}}
 
-    def _others_backward(self, backward: Function, loss: object, *args: object, **kwargs: object) -> None:
-        "A backward pass that a callback, or the learner's own method, makes."
+    def _backward(self, backward: Function, loss: object, *args: object, **kwargs: object) -> None:
         weight, rewrites, self.replayer.rewrites = self._weight(), self.replayer.rewrites, {}
         try:
             backward(loss if weight == 1 else trees.remap(lambda t: t * weight, loss), *args, **kwargs)
         finally:
             self.replayer.rewrites = rewrites
+
+    def _others_backward(self, backward: Function, *args: object, **kwargs: object) -> None:
+        "A backward pass that a callback, or the learner's own method, makes."
+        self._backward(backward, *args, **kwargs)
         self._average()
 
     def after_loss(self) -> None:

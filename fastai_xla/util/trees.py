@@ -16,22 +16,24 @@ from fastcore.foundation import L
 from torch import Tensor
 
 # %% ../../nbs/util/trees.ipynb #6f6cf15b
-def leaves(tree: Any) -> Iterator[Any]:
+def leaves(tree: object) -> Iterator[Any]:
     "Everything in `tree` that is not a container."
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, tuple | list | L | MutableMapping):
-        for child in tree.values() if isinstance(tree, MutableMapping) else tree:
+    elif isinstance(tree, (tuple, list, L)):
+        for child in tree:
             yield from leaves(child)
+    elif isinstance(tree, MutableMapping):
+        yield from leaves(list(tree.values()))
     else:
         yield tree
 
 
-def tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+def tensors(tree: object) -> list[Tensor]:
+    return [tree] if isinstance(tree, Tensor) else [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def remap(fn: Callable[[Tensor], Any], tree: Any) -> Any:
+def remap(fn: Callable[[Tensor], Any], tree: object) -> Any:
     "A copy of `tree`, in containers of the same types, with `fn` of each tensor."
     if isinstance(tree, Tensor):
         return fn(tree)
@@ -45,7 +47,7 @@ def remap(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     return tree
 
 
-def fill(tree: Any, values: Iterable[Any]) -> Any:
+def fill(tree: object, values: Iterable[Any]) -> Any:
     "`tree` with its tensors replaced, in order, by `values`."
     rest = iter(values)
     return remap(lambda _: next(rest), tree)
@@ -70,7 +72,7 @@ def checksum(t: Tensor) -> int:
     return zlib.crc32(plain(t.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def describe(tree: Any) -> str:
+def describe(tree: object) -> str:
     "The types and shapes in `tree`."
     return ", ".join(
         f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
