@@ -42,6 +42,7 @@ Modules:
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
 - `fastai_xla.overrides.pooling`: The options of pooling that XLA gets wrong.
+- `fastai_xla.overrides.replacing`: All the functions that take the place of PyTorch's on one core.
 - `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 - `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
@@ -65,7 +66,7 @@ Modules:
 - `fastai_xla.tpu.variables`: The environment that torch_xla needs to use the hardware.
 - `fastai_xla.train.agreement`: Keep every core's copy of the model the same.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
-- `fastai_xla.train.gradients`: Compute, average, apply and clear the gradients, each as one call on the step's tape.
+- `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
 - `fastai_xla.train.loop`: What a `Learner` is dressed in while it is on the device.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.

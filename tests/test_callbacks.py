@@ -325,3 +325,15 @@ def test_a_callback_that_only_transforms_leaves_validation_split(cores):
     learn = learner(cores, dls=dict(valid=160), cbs=Sharpen())
     assert_close(learn.xla_get_preds(num_cores=cores), learn.get_preds())
     assert learn.xla_report().steps == 5 and not learn.xla_report().notes
+
+
+def test_a_callback_that_calls_the_model_between_steps_gets_pytorchs_numbers(cores):
+    class Sample(Callback):
+        def after_epoch(self):
+            x = self.model[0].weight.detach()[None, None, :5, :5]
+            self.resized = F.interpolate(x, scale_factor=1.5, mode="bilinear").cpu()
+
+    ours, theirs = Sample(), Sample()
+    learner().fit(1, cbs=theirs)
+    learner(cores).xla_fit(1, cbs=ours, num_cores=cores)
+    assert_close(ours.resized, theirs.resized, **WEIGHTS)

@@ -319,6 +319,14 @@ def widened(dl: object, cores: int) -> Iterator[bool]:
         yield bool(changes)
 
 
+def in_order(dl: "TorchLoader[Any]") -> "TorchLoader[Any]":
+    "A loader of each item of `dl` once, in order, as fastai makes of its own loaders for `get_preds`."
+    if dl.batch_size is None or isinstance(dl.dataset, IterableDataset):  # its batches are its sampler's own affair
+        return dl
+    options = {name: getattr(dl, name) for name in ("num_workers", "collate_fn", "worker_init_fn")}
+    return TorchLoader(dl.dataset, dl.batch_size, **options)
+
+
 def batch_size(dl: object) -> int | None:
     return getattr(dl, "bs", None) or getattr(getattr(dl, "batch_sampler", None), "batch_size", None)
 

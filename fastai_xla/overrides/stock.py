@@ -28,6 +28,7 @@ KNOWN: dict[str, str] = {  # from fastai 2.8.8 on
     "Learner._do_grad_opt": "bc615d0c",
     "Learner._backward": "9aa83227",
     "Learner._step": "e639ac0f",
+    "Learner._split": "59035b26",
     "Learner._set_device": "ddbc9e32",
     "Learner._with_events": "b90813ad",
     "Learner._call_one": "6adf682c",

@@ -147,6 +147,8 @@ class GraphBuilder:
                     tape.inputs[slot].grad = None if (before := tape.grads.get(slot)) is None else tape.inputs[before]
                 for slot, t in changed.items():
                     self.graphs.assign(t, self.before[slot])
+                empty = [t for t in tape.inputs.values() if not t.numel()]
+                tape.live.separate(self.graphs.only(empty, computed=False))
                 for t in kept.values():
                     swap(t, template_of(t))
             kept.clear()

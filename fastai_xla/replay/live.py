@@ -130,8 +130,10 @@ class Live:
     def separate(self, tensors: list[Tensor]) -> None:
         "Give each of `tensors` a buffer of its own."
         replica = self.replica
+        values = iter(replica.download([t for t in tensors if t.numel()]))
+        on_host = [next(values) if t.numel() else torch.empty(t.shape, dtype=t.dtype) for t in tensors]
         with torch.no_grad():
-            for t, fresh in zip(tensors, replica.upload(replica.download(tensors)), strict=True):
+            for t, fresh in zip(tensors, replica.upload(on_host), strict=True):
                 replica.graphs.assign(t, fresh)
 
     def separate_copies(self) -> None:

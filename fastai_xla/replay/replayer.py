@@ -235,7 +235,7 @@ class Replayer(TorchFunctionMode):
             step.reasons += ["the cores traced different graphs"] * bool(graph)
             return None
         finish()
-        collective, replica.pending = replica.pending, False
+        collective = replica.pending
         if replica.run_trace():  # what is left was made where the tape could not see
             step.reasons.append("the step leaves a tensor behind")
         else:

@@ -188,7 +188,8 @@ class Tape:
 
     def describe(self, x: Any) -> Any:
         "The argument `x` as part of a key."
-        if part := self._parts.get(id(x)):
+        part: Any = self._parts.get(id(x))
+        if part:
             return part
         if isinstance(x, Tensor) and not x.is_cpu:
             return self._take_input(x)

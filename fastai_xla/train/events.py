@@ -24,6 +24,7 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from fastai_xla.overrides import callbacks, stock
+from fastai_xla.overrides.replacing import Replacing
 from fastai_xla.train.handlers import attributes_read, only_transforms
 from fastai_xla.train.placement import Placement
 
@@ -161,10 +162,11 @@ class Events:
         replica, cancel = self.replica, None
         replica.flush()
         try:
-            if not handler.master:
-                handler.run()
-            elif replica.ordinal == 0:
-                self._run_alone(handler)
+            with nullcontext() if replica.step else Replacing(replica):
+                if not handler.master:
+                    handler.run()
+                elif replica.ordinal == 0:
+                    self._run_alone(handler)
         except CANCELS as raised:
             cancel = raised
         changes = self._changes(event) if handler.master and replica.cores > 1 else None

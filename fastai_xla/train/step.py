@@ -23,7 +23,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
-import torch.nn.functional as F
 from fastai.callback.core import CancelBackwardException, CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from torch import Tensor, nn
@@ -32,9 +31,8 @@ from fastai_xla.backend.reads import Arguments, Function, Keywords
 from fastai_xla.data.transfer import Batch
 from fastai_xla.options import Options
 from fastai_xla.overrides import losses, optimizers, stock
-from fastai_xla.overrides.batchnorm import BatchNorm
-from fastai_xla.overrides.functions import REPLACEMENTS
 from fastai_xla.overrides.metrics import StepResult, Tally
+from fastai_xla.overrides.replacing import replacements
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.train.events import CANCELS, Events
@@ -144,8 +142,7 @@ class Step:
         self.placement.to_device()
         self.gradients.prepare()
         sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in learn.model.modules())
-        self._replacements = REPLACEMENTS | {f: functools.partial(losses.in_a_batch, f) for f in losses.CROSS_ENTROPIES}
-        self._replacements[F.batch_norm] = BatchNorm(replica, sync_bn)
+        self._replacements = replacements(replica, sync_bn)
         self._syncs_bn, self.own_methods = sync_bn, [name for name in REPEATED if own_method(learn, name)]
         changed = [f"Learner.{name}" for name in ("all_batches", "_call_one") if own_method(learn, name)]
         changed += [f"Learner.{name}" for name in self.own_methods]
@@ -279,7 +276,7 @@ class Step:
     def keep(self, items: int | None = None) -> StepResult:
         assert self.tally
         learn = self.learn
-        xb, yb = self._host_batch() if self.keeps_host_batch else (learn.xb, learn.yb)
+        xb, yb = self._host_batch() if self._has_host_batch() else (learn.xb, learn.yb)
         self.result.items = self.batch.items if items is None else items
         self.tally.keep(
             self.result, xb=xb, yb=yb, pred=getattr(learn, "pred", None), loss=learn.loss, values=self._metric_values
@@ -289,8 +286,11 @@ class Step:
     def keep_inputs(self) -> None:
         assert self.tally
         self.tally.keep(
-            self.result, xb=self._host_batch(subclasses=True)[0] if self.keeps_host_batch else self.learn.xb
+            self.result, xb=self._host_batch(subclasses=True)[0] if self._has_host_batch() else self.learn.xb
         )
+
+    def _has_host_batch(self) -> bool:
+        return self.keeps_host_batch and not self.own_methods and stock.is_known(self.learn._split)
 
     def _host_batch(self, subclasses: bool = False) -> tuple[object, object]:
         host, inputs = self.batch.host, len(self.learn.xb)

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 
 # %% ../../nbs/util/stats.ipynb #0fa80013
 ADVICE = {
-    "recompiles": "The step keeps recompiling: {}. Give batches one shape, or a few (pad or resize them), and keep "
-    "Python values that change from step to step out of shapes and control flow.",
+    "recompiles": "The step keeps recompiling: {}. Give batches one shape, or a few: resize them, or pad them, as a "
+    "Hugging Face collator does with `pad_to_multiple_of=64`. Keep Python values that change from step to step out of "
+    "shapes and control flow.",
     "fallback": "XLA cannot run {}, so every step stops to run it on the CPU. Replace it with operations whose "
     "output shape is fixed (`torch.where` for a mask), or move it into the loader.",
     "read": "Every step waits for the device to read a value: {}. Keep the value as a tensor, or read it once an "
