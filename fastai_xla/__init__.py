@@ -3,7 +3,9 @@
 Modules:
 
 - `fastai_xla.all`: `from fastai_xla.all import *` is the whole public interface.
+- `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
+- `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
 - `fastai_xla.backend.reads`: Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
@@ -42,6 +44,7 @@ Modules:
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
 - `fastai_xla.overrides.pooling`: The options of pooling that XLA gets wrong.
+- `fastai_xla.overrides.pretrained`: `save_pretrained` for a model that is on the device.
 - `fastai_xla.overrides.replacing`: All the functions that take the place of PyTorch's on one core.
 - `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 - `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
@@ -71,6 +74,7 @@ Modules:
 - `fastai_xla.train.loop`: What a `Learner` is dressed in while it is on the device.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
+- `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
 - `fastai_xla.util.memories`: Describe, send and rebuild many tensors and arrays at once.
@@ -82,6 +86,7 @@ Modules:
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
 - `fastai_xla.util.snapshots`: Find everything that an object holds, and tell later what has changed.
+- `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
 - `fastai_xla.workers.arena`: The shared memory in which a call travels.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.

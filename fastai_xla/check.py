@@ -26,19 +26,16 @@ from fastai_xla.data import sources
 from fastai_xla.install import check_install
 from fastai_xla.options import Options, as_callbacks
 from fastai_xla.preflight.client import TracingProcess
-from fastai_xla.preflight.compiler import GiB, MiB, Target, compile_for, libtpu_path, target
+from fastai_xla.preflight.compiler import Target, compile_for, libtpu_path, target
 from fastai_xla.report import Table, split_fallbacks, with_source
 from fastai_xla.tpu import hardware, variables
 from fastai_xla.train.loop import OnXLA
+from fastai_xla.util.memory import size as in_bytes
 from fastai_xla.workers.progress import warn
 
 # %% ../nbs/check.ipynb #5b209cf1
 # 1 to 8, multiples of 8 up to 128, then eight sizes for each doubling up to 65,536.
 SIZES = [*range(1, 8), *range(8, 64, 8), *(m << k for k in range(3, 13) for m in range(8, 16)), 2**16]
-
-
-def _size(count: int) -> str:
-    return f"{count / GiB:,.2f} GiB" if count >= GiB else f"{count / MiB:,.1f} MiB"
 
 # %% ../nbs/check.ipynb #cbce8f54
 @dataclass(frozen=True, repr=False)
@@ -60,7 +57,9 @@ class XLACheck(Table):
 
     def _rows(self) -> list[tuple[str, list[str]]]:
         verdict = ("yes" if self.fits else "no") + (f", at `bs={self.bs}` on each core" if self.bs else "")
-        memory = f"{'at least ' * (self.flops is None)}{_size(self.memory)} of {_size(self.capacity)} on each chip"
+        memory = (
+            f"{'at least ' * (self.flops is None)}{in_bytes(self.memory)} of {in_bytes(self.capacity)} on each chip"
+        )
         largest = {0: "none fits", SIZES[-1]: f"{SIZES[-1]} or more"}.get(self.largest_bs or 0, str(self.largest_bs))
         unknown = self.notes and not (self.fallbacks or self.reads)
         traced = "not known: XLA:CPU has to trace this step (see the notes)" if unknown else "no: every step is traced"
@@ -144,11 +143,17 @@ def xla_check(
     replay: bool = True,  # As for `xla_fit`
     fast_images: bool = True,  # As for `xla_fit`
     steps_per_epoch: int | None = None,  # As for `xla_fit`
+    shard: bool = False,  # `True` is refused on a TPU with several cores: only a whole model can be checked
 ) -> XLACheck:
     "Compile this learner's training and validation steps for `tpu`, without running them and without a TPU."
     chip, bs = target(tpu), sources.batch_size(self.dls.train)
     if isinstance(self, OnXLA):
         raise RuntimeError("This learner is on XLA, after `to_xla` or inside `xla_run`. Call `from_xla()` first.")
+    if Options(shard=shard).shard and chip.cores > 1:
+        raise NotImplementedError(
+            "xla_check cannot compile a sharded step, so it has no figure for `shard=True`. Leave that out to check "
+            "the whole model on each chip, or try one step on the TPU, with `shard=True` and `steps_per_epoch=1`."
+        )
     callbacks = as_callbacks(cbs, "cbs")
     options = Options(
         chip.cores, sync_bn=sync_bn, replay=replay, fast_images=fast_images, steps_per_epoch=steps_per_epoch

@@ -33,7 +33,7 @@ from fastai_xla.data import sources
 from fastai_xla.install import check_install
 from fastai_xla.options import Options
 from fastai_xla.tpu import chips, hardware, variables
-from fastai_xla.train import loop
+from fastai_xla.train import loop, shares
 from fastai_xla.workers.bars import suited_to_output
 from fastai_xla.workers.progress import show_compile, tell, warn
 
@@ -83,16 +83,17 @@ class _Runtime:
     "XLA starts once in a process, with one number of devices."
 
     link = _Link()
-    replica: "Replica | None" = None
+    replicas: "dict[bool, Replica]" = {}  # by `shard`
     hw: hardware.Hardware
+    spmd: bool
     options: "WeakKeyDictionary[Learner, Options]" = WeakKeyDictionary()  # of each learner's last `to_xla`
     runs = 0  # under way, one inside another
 
     @classmethod
-    def start(cls, num_cores: int | None) -> "Replica":
+    def start(cls, num_cores: int | None, shard: bool) -> "Replica":
         for text in variables.ignored_settings():
             warn(text)
-        if cls.replica is None:
+        if not cls.replicas:
             cls.hw = hw = hardware.hardware()
             cores = hardware.resolve_cores(num_cores, hw)
             check_install(hw)
@@ -102,16 +103,18 @@ class _Runtime:
             for name, value in changes.items():
                 os.environ.pop(name, None)
                 os.environ.update({} if value is None else {name: value})
+            cls.spmd = cores != 1
+        if shard not in cls.replicas:
             from fastai_xla.backend import spawn
 
-            cls.replica = spawn.start_here(cls.link, spmd=cores != 1)
-        _check_float32(cls.replica)
-        if num_cores is not None and hardware.resolve_cores(num_cores, cls.hw) != cls.replica.shards:
+            cls.replicas[shard] = spawn.start_here(cls.link, cls.spmd, shard)
+        _check_float32(replica := cls.replicas[shard])
+        if num_cores is not None and hardware.resolve_cores(num_cores, cls.hw) != replica.shards:
             raise RuntimeError(
-                f"XLA is running in this process on {cls.replica.shards} device(s), and cannot change to {num_cores}. "
+                f"XLA is running in this process on {replica.shards} device(s), and cannot change to {num_cores}. "
                 "Restart the kernel, or leave out `num_cores`."
             )
-        return cls.replica
+        return replica
 
 
 class _InProcess(loop.OnXLA):
@@ -123,7 +126,8 @@ class _InProcess(loop.OnXLA):
             replica.begin()
             threading.Thread(target=self._show_compiles, args=(done,), daemon=True).start()
         try:
-            yield
+            with shares.explaining_memory(self, replica):
+                yield
         finally:
             _Runtime.runs -= 1
             done.set()
@@ -166,19 +170,21 @@ def to_xla(
     *,
     fast_images: bool = True,  # As for `xla_fit`
     steps_per_epoch: int | None = None,  # As for `xla_fit`
+    shard: bool = False,  # As for `xla_fit`, but `bs` stays the whole batch
 ) -> Learner:
     "Run this learner's plain methods on XLA, in this process."
     if isinstance(self, loop.OnXLA) and not isinstance(self, _InProcess):
         return self  # inside `xla_run`
-    options = Options(num_cores, fast_images=fast_images, steps_per_epoch=steps_per_epoch)
+    options = Options(num_cores, fast_images=fast_images, steps_per_epoch=steps_per_epoch, shard=shard)
     calls.xla_release()
-    replica = _Runtime.start(num_cores)
+    replica = _Runtime.start(num_cores, shard)
     if isinstance(self, _InProcess) and replace(_Runtime.options[self], num_cores=num_cores) != options:
         loop.detach(self)
     if not isinstance(self, _InProcess):
         _Runtime.link.told.clear()
         print(calls.banner(_Runtime.hw, replica.shards, sources.batch_size(self.dls.train)))
-        loop.attach(self, replica, options, per_core=False, mixin=_InProcess)
+        with shares.explaining_memory(self, replica):
+            loop.attach(self, replica, options, per_core=False, mixin=_InProcess)
         _Runtime.options[self] = options
     return self
 

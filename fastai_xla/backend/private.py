@@ -55,14 +55,35 @@ REPLAY = (
 )
 
 # %% ../../nbs/backend/private.ipynb #62a0cbe2
-def upload(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
-    "CPU `tensors` on `device`, each in a buffer of its own."
-    return list(_C._xla_tensors_from_aten(list(tensors), [str(device)] * len(tensors))) if tensors else []
+def upload(tensors: Sequence[Tensor], device: torch.device, specs: list[object] | None = None) -> list[Tensor]:
+    "CPU `tensors` on `device`, each in a buffer of its own. With `specs`, a core is sent its own part alone."
+    return list(_C._xla_tensors_from_aten(list(tensors), [str(device)] * len(tensors), specs)) if tensors else []
 
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     "Device `tensors` on the CPU, in one blocking read."
     return [t.detach() for t in _C._xla_get_cpu_tensors(list(tensors))] if tensors else []
+
+
+def shardings(tensors: Sequence[Tensor]) -> list[str]:
+    "How each tensor lies on the cores, in XLA's notation, such as `{devices=[2,1]0,1}` or `{replicated}`."
+    return [text or "{replicated}" for text in _C._get_xla_sharding_specs(list(tensors))]
+
+
+def parts(t: Tensor) -> list[tuple[tuple[slice, ...], Tensor]]:
+    "Each core's place in the computed, split tensor `t`, and what it holds, on the CPU and with its padding."
+    (places,), (held,) = _C._get_local_shard_replica_and_indices([t]), _C._get_local_shards([t])
+    return [(tuple(place), part.detach()) for (_, place), (part, _) in zip(places, held, strict=True)]
+
+
+def sharding_of(t: Tensor) -> object:
+    "What `mark_sharding` takes to make another tensor lie as `t` does; `None` if nothing has been said of `t`."
+    return _C._get_xla_op_sharding(t)
+
+
+def mark_sharding(t: Tensor, sharding: object) -> None:
+    "The public call tries to import JAX each time, and gives a subclass."
+    _C._xla_mark_sharding(t, sharding)
 
 
 def run_only(tensors: Sequence[Tensor]) -> None:

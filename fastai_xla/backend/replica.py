@@ -28,14 +28,15 @@ import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
-import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from fastai_xla.backend import private
 from fastai_xla.backend.compiles import Compiles
+from fastai_xla.backend.layers import ShardingDetector
 from fastai_xla.backend.lockstep import Turns
+from fastai_xla.backend.mesh import Mesh, MeshGraphs
 from fastai_xla.backend.reads import ReadDetector
 from fastai_xla.util import trees
 from fastai_xla.util.meetings import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed
@@ -90,32 +91,23 @@ class Link(Protocol):
     def epoch_done(self) -> None:
         "Keep the learner's present state, in case a later epoch fails."
 
-# %% ../../nbs/backend/replica.ipynb #29e94413
-class _RowSharding:
-    "Tells `MpDeviceLoader` to split each tensor's rows over the SPMD mesh."
-
-    minibatch = False
-
-    def __init__(self, count: int) -> None:
-        self.count, self.mesh = count, xs.Mesh(list(range(count)), (count,), ("rows",))
-
-    def xla_spec(self, t: Tensor) -> Any:
-        if not t.ndim or not t.numel() or len(t) % self.count:
-            return None
-        return xs.ShardingSpec(self.mesh, ("rows", *[None] * (t.ndim - 1))).xla_spec(t)
-
 # %% ../../nbs/backend/replica.ipynb #1b19a6d5
 def _fusable(collective: Callable[..., T]) -> Callable[..., T]:
     return getattr(collective, "fused", collective)
 
 
 class Replica:
-    "One core. `rank` and `cores` describe the group it is working with, and `ordinal` its place among all cores."
+    """One core. `rank` and `cores` describe the group it is working with, and `ordinal` its place among all cores.
 
-    def __init__(self, link: Link, turns: Turns | None = None) -> None:
+    Under SPMD there is one replica, whose device is a `mesh` of `shards` cores. With `shard` they share the weights.
+    """
+
+    def __init__(self, link: Link, turns: Turns | None = None, shard: bool = False) -> None:
         self.link, self.turns, self.device = link, turns, torch_xla.device()
-        self.graphs = private.Graphs()
-        self.shards = xr.global_runtime_device_count() if xr.is_spmd() else 1
+        self.shards: int = xr.global_runtime_device_count() if xr.is_spmd() else 1
+        self.mesh = Mesh(self.shards, self.device, shard) if self.shards > 1 else None
+        self.weights_mesh = self.mesh if shard else None
+        self.graphs = MeshGraphs(self.mesh, self._note_moved) if self.mesh else private.Graphs()
         self.cores: int = 1 if xr.is_spmd() else xr.world_size()
         self.ordinal = self.rank = int(xr.global_ordinal()) if self.cores > 1 else 0
         self.local_cores: int = min(self.cores, xr.local_device_count())
@@ -175,11 +167,16 @@ class Replica:
     # The device
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return private.upload(tensors, self.device)
+        return self.mesh.upload(tensors) if self.mesh else private.upload(tensors, self.device)
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         with self.phase("device"):
-            return private.download(tensors)
+            return self.mesh.download(tensors, self.graphs.pending) if self.mesh else private.download(tensors)
+
+    def _note_moved(self, t: Tensor) -> None:
+        self.stats.notes[f"A tensor of {trees.describe(t)} went through the host to be split as its step expects"] = (
+            None
+        )
 
     def fetch(self, tree: T) -> T:
         "`tree` with its tensors on the CPU, in at most one blocking read."
@@ -266,7 +263,7 @@ class Replica:
             batches_per_execution=sys.maxsize,  # the step says when a graph ends
             loader_prefetch_size=4,
             device_prefetch_size=PREFETCH,
-            input_sharding=_RowSharding(self.shards) if self.shards > 1 else None,
+            input_sharding=self.mesh,
         )
         started = iter(loader)
         try:
@@ -277,7 +274,7 @@ class Replica:
     # Counters
 
     def detector(self, found: Callable[[str, str], None]) -> ReadDetector:
-        return ReadDetector(self, found)
+        return ShardingDetector(self, found, self.weights_mesh) if self.weights_mesh else ReadDetector(self, found)
 
     def counter(self, name: str) -> int:
         return met.counter_value(name) or 0

@@ -21,6 +21,7 @@ import torch_xla.runtime as xr
 from fastai_xla.backend.lockstep import Turns
 from fastai_xla.backend.reads import users_line
 from fastai_xla.backend.replica import Link, Replica
+from fastai_xla.tpu.variables import ONE_HOST
 
 # %% ../../nbs/backend/spawn.ipynb #d4c92040
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "collective_permute")
@@ -68,7 +69,13 @@ def _start(index: int, link: Callable[[int], Link], serve: Callable[[Replica], N
 
 def spawn(link: Callable[[int], Link], serve: Callable[[Replica], None], one_core: bool, start_method: str) -> None:
     "Run `serve` on one core or on all, each with the `link` for its ordinal."
-    xmp.spawn(_start, args=(link, serve), nprocs=1 if one_core else None, start_method=start_method)
+    if not xr.is_spmd():
+        xmp.spawn(_start, args=(link, serve), nprocs=1 if one_core else None, start_method=start_method)
+        return
+    if xr.global_runtime_device_count() > xr.addressable_runtime_device_count():
+        raise RuntimeError(ONE_HOST)
+    _here.replica = Replica(link(0), shard=True)  # the environment asks for one process that drives all cores
+    serve(_here.replica)
 
 
 def ordinal() -> int:
@@ -76,8 +83,8 @@ def ordinal() -> int:
     return _here.replica.ordinal if hasattr(_here, "replica") else 0
 
 
-def start_here(link: Link, spmd: bool) -> Replica:
+def start_here(link: Link, spmd: bool, shard: bool = False) -> Replica:
     "Start the runtime in this process, on one device or with `spmd` across all."
-    if spmd:
+    if spmd and not xr.is_spmd():
         xr.use_spmd()
-    return Replica(link)
+    return Replica(link, shard=shard)

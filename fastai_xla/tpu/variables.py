@@ -113,6 +113,7 @@ _INHERITED = (
     "PJRT_LOCAL_PROCESS_RANK",
     "PJRT_LOCAL_PROCESS_COUNT",
 )
+_LEAST_MEMORY = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 ONE_HOST = (
     "`shard=True` splits a model over the chips of one host, but this TPU is a pod slice of several. Leave it out, or "
     "use a TPU with one host, such as a v5e-8."
@@ -120,7 +121,7 @@ ONE_HOST = (
 
 
 def worker_env(hw: Hardware, cores: int | None, shard: bool = False) -> dict[str, str]:
-    "The whole environment of a launcher that calls `xmp.spawn` for `cores` replicas, or with `shard` drives all itself."
+    "The whole environment of a launcher that spawns `cores` replicas, or with `shard` drives all cores itself."
     changes: Changes = dict.fromkeys(_INHERITED + _ALL_BF16) | _without_launch_barrier()
     changes["MPLBACKEND"] = "Agg"
     # Or importing torch_xla 2.8 starts a pool of processes for a compiler that XLA does not use.
@@ -129,6 +130,8 @@ def worker_env(hw: Hardware, cores: int | None, shard: bool = False) -> dict[str
         if hw.kind == "TPU" and (hw.hosts > 1 or (cores or 0) > hw.local_cores):
             raise RuntimeError(ONE_HOST)
         changes |= in_process_env(hw, cores) | {"XLA_USE_SPMD": "1"}
+        if hw.kind == "CPU":  # its usual order of operations gathers every weight at the start of a step
+            changes["XLA_FLAGS"] = f"{_LEAST_MEMORY} {os.environ.get('XLA_FLAGS', '')}".strip()
     elif hw.kind == "CPU":
         changes |= _cpu(cores or 1)
         if (cores or 1) > 1:

@@ -75,6 +75,15 @@ class Gradients:
             call(_fill, [params[i] for i in sorted(missing)])
         if replica.cores > 1:
             call(self._average, [params[i] for i in trained if i in wanted])
+        elif replica.weights_mesh:
+            call(self._split, [params[i] for i in sorted(wanted)])
+
+    def _split(self, params: list[Tensor]) -> None:
+        "Leave each core the part of a gradient that belongs to its part of the weight."
+        assert self.replica.weights_mesh
+        for p in params:
+            if p.grad is not None:
+                p.grad.copy_(self.replica.weights_mesh.as_weight(p.grad))
 
     def _average(self, params: list[Tensor]) -> None:
         grads = [p.grad for p in params if p.grad is not None]

@@ -12,7 +12,7 @@ __all__ = []
 
 # %% ../../nbs/train/placement.ipynb #237d34a0
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 import torch
@@ -28,8 +28,10 @@ from fastai_xla.overrides import optimizers
 from fastai_xla.overrides.checkpointing import hook_checkpoint
 from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
+from fastai_xla.overrides.pretrained import save_through
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.overrides.transformers import skip_hub_kernels
+from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
 from fastai_xla.util.objects import walk
@@ -90,6 +92,7 @@ class Placement:
         replica = self.replica
         skip_hub_kernels()
         hook_checkpoint()
+        save_through(self.learn.model, replica)
         moving = [t for t in self._tensors() if t.device.type != "xla"]
         if any(map(nn.parameter.is_lazy, moving)):
             raise ValueError(
@@ -119,6 +122,10 @@ class Placement:
             self._release_loaders()
             self._loaders = dls, {name: value for name, value in vars(dls).items() if name == "_device"}
             vars(dls)["_device"] = replica.device
+
+    def loading(self) -> AbstractContextManager[object]:
+        "Around a `load_state_dict`, so that no core is sent more than its share."
+        return Loading(self.replica) if self.replica.weights_mesh else nullcontext()
 
     def _release_loaders(self) -> None:
         if self._loaders:

@@ -13,6 +13,20 @@ import signal
 
 # %% ../../nbs/util/memory.ipynb #9afafc33
 LESS_DATA = "lower `num_workers` or `bs`, or hold less data in memory"
+NOT_SHARDED = (
+    "The chip is out of memory: lower `bs`, or call `to_bf16()`. If the model is too large for one chip, pass "
+    "`shard=True` to split it among all."
+)
+SHARDED = "The chips are out of memory, though they share the model."  # a worker goes on with its figures
+
+
+def size(count: int) -> str:
+    "`count` bytes, for a reader."
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def is_chip_full(output: str) -> bool:
+    return "RESOURCE_EXHAUSTED" in output and "Out of memory allocating" not in output
 
 
 def diagnose(
@@ -23,6 +37,6 @@ def diagnose(
     "A sentence to append to the error, with a space before it, or nothing if memory is not the cause."
     if code == -signal.SIGKILL or "Out of memory allocating" in output:  # the second is XLA:CPU's
         return f" That is usually the host running out of memory: {host_remedy}."
-    if "RESOURCE_EXHAUSTED" in output:
-        return " The chip is out of memory: lower `bs`, or call `to_bf16()`."
+    if is_chip_full(output):
+        return " " + next((line for line in output.splitlines() if line.startswith(SHARDED)), NOT_SHARDED)
     return ""

@@ -40,7 +40,7 @@ import fastai.torch_core
 import torch
 
 from fastai_xla.backend import compiles, private, replica, spawn
-from fastai_xla.train import agreement, loop
+from fastai_xla.train import agreement, loop, shares
 from fastai_xla.util import seeds
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import describe, imports_done
@@ -152,7 +152,8 @@ def _run(
     seeds.set_state(around.random)
     replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for the device, outside a pass
     agreement.share_weights(learn, replica)
-    with changes.frozen.uploading(replica.graphs) if changes else nullcontext():
+    explained = functools.partial(shares.explaining_memory, learn, replica)
+    with explained(), changes.frozen.uploading(replica.graphs) if changes else nullcontext():
         loop.attach(learn, replica, call.options, per_core=True)
 
     def answer(final: bool, result: object = None) -> Packed:
@@ -173,7 +174,11 @@ def _run(
     link.keep_epoch = functools.partial(keep, False) if answers else None
     replica.exchange("the start of the call", None)
     replica.begin()
-    with learn.added_cbs(call.options.master_cbs), learn.no_logging() if replica.ordinal else nullcontext():
+    with (
+        explained(),
+        learn.added_cbs(call.options.master_cbs),
+        learn.no_logging() if replica.ordinal else nullcontext(),
+    ):
         result = call.fn(learn, *call.args, **call.kwargs)
     if seeds.get_state() == around.random:  # so that the next call is seeded otherwise
         torch.rand(1)
@@ -191,6 +196,8 @@ def _run(
 def serve(replica: replica.Replica) -> None:
     "Serve calls until one fails. The notebook then stops every process, since the others may be in a collective."
     link = _links[threading.get_ident()]
+    if replica.shards > 1:
+        link.channel.send(("shards", replica.shards))
     link.channel.send(("hello", replica.ordinal, replica.cores, replica.local_cores, threading.get_ident()))
     try:
         _set_up_process()
@@ -226,7 +233,9 @@ def main(address: str, notebook: int, folder: str, one_core: bool, start_method:
         spawn.spawn(functools.partial(WorkerLink, address), serve, one_core, start_method)
     except BrokenProcessPool:  # the exit codes say more, and the dead worker's last words should stay last
         pass
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc(file=sys.__stderr__)
+        if os.environ.get("XLA_USE_SPMD"):  # the launcher opens the chips itself
+            _connect(address)[0].send(("start failed", *describe(error)))
     _connect(address)[0].send(("exits", {child.pid: child.exitcode for child in children}))
     threading.Event().wait()
