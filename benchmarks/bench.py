@@ -8,9 +8,11 @@ from concurrent.futures import ProcessPoolExecutor
 
 os.environ["PJRT_DEVICE"] = "CPU"
 
+import images
 import loops
 import models
 import scaling
+import sending
 
 from fastai_xla.all import xla_release
 
@@ -59,8 +61,9 @@ def main():
             row(name, loop, *pace, *counts, f"{m['first']:.0f}", f"{m['peak']:.0f}")
     if not args.no_scaling:
         header("Figure", "Result")
-        for cells in in_new_process(scaling.measure):
-            row(*cells)
+        for part in (scaling, sending, images):
+            for cells in in_new_process(part.measure):
+                row(*cells)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
-"""Five ways to train one model on one device. Each runs a few steps to compile, then the timed epochs."""
+"""Ways to train one model on one device. Each runs a few steps to compile, then the timed epochs."""
 
 import itertools
 import time
+from functools import partial
 from pathlib import Path
 
 import models
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelTrainException
 
 import fastai_xla.all  # noqa: F401
 
 WARM_UP = 8  # steps
-EPOCHS = 3  # the fastest counts, because other work on the machine can only add time
+EPOCHS = 2  # the fastest counts, because other work on the machine can only add time
 
 
 def reading():
@@ -29,36 +30,38 @@ def reading():
 
 
 class Readings(Callback):
-    order = 100
+    "Makes the first epoch a short one, and takes a reading after the first step and after each epoch."
 
-    def before_fit(self):
-        self.start = reading()
+    order, run_valid = 100, False
 
-    def after_fit(self):
-        self.end = reading()
+    def __init__(self):
+        self.first, self.ends = None, []
 
-
-class FirstStep(Callback):
     def after_batch(self):
-        self.first = reading()
-        self.run = False
+        self.first = self.first or reading()
+        if not self.epoch and self.iter == WARM_UP:
+            raise CancelTrainException
+        self.run_train = not self.epoch  # so that the timed epochs have no callback of ours in their steps
+
+    def after_epoch(self):
+        self.ends.append(reading())
 
 
-def through_fastai(learn, fit, name, steps):
-    fit(1, cbs=(warm_up := FirstStep()))
-    fit(1)
-    learn.dls = models.loaders(name, steps).to(learn.dls.device)
-    epochs = [Readings() for _ in range(EPOCHS)]
-    for epoch in epochs:
-        fit(1, cbs=epoch)
-    return warm_up.first, [(epoch.start, epoch.end) for epoch in epochs]
+class KeepLoss(Callback):
+    run_valid = False
+
+    def after_batch(self):
+        self.last = self.loss.item()
 
 
-def library(name, steps, replay):
-    learn = models.learner(name, WARM_UP)
-    return through_fastai(
-        learn, lambda *a, **kw: learn.xla_fit_one_cycle(*a, **kw, num_cores=1, replay=replay), name, steps
-    )
+def through_fastai(fit, cbs=()):
+    fit(EPOCHS + 1, cbs=[readings := Readings(), *cbs])
+    return readings.first, readings.ends
+
+
+def library(name, steps, replay=True, cbs=()):
+    learn = models.learner(name, steps)
+    return through_fastai(partial(learn.xla_fit_one_cycle, num_cores=1, replay=replay), cbs)
 
 
 def stock_fastai(name, steps):
@@ -70,49 +73,61 @@ def stock_fastai(name, steps):
         def after_batch(self):
             torch_xla.sync()
 
-    learn = models.learner(name, WARM_UP).add_cb(Sync())
+    learn = models.learner(name, steps).add_cb(Sync())
     learn.dls.to(torch_xla.device())
     learn.model.to(torch_xla.device())
-    return through_fastai(learn, learn.fit_one_cycle, name, steps)
+    return through_fastai(learn.fit_one_cycle)
 
 
-def hand_written(name, steps, compiled):
-    "The loop of torch_xla's guide. `MpDeviceLoader` ends each step's graph."
+def hand_written(name, steps, compiled=None, accelerate=False):
+    "The loop of torch_xla's guide, or of accelerate's. Its loader ends each step's graph."
     import torch_xla
     from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-    make, _, bs, _ = models.MODELS[name]
-    model = make().to(torch_xla.device())
-    opt = torch.optim.AdamW(model.parameters())
-    forward = torch.compile(model, backend="openxla") if compiled else model
+    model = models.MODELS[name].make().to(torch_xla.device())
+    opt, backward = torch.optim.AdamW(model.parameters()), torch.Tensor.backward
+    on_device = partial(MpDeviceLoader, device=torch_xla.device())
+    if accelerate:
+        from accelerate import Accelerator
+
+        accelerator = Accelerator()
+        (model, opt), backward, on_device = accelerator.prepare(model, opt), accelerator.backward, accelerator.prepare
+    forward = torch.compile(model, backend="openxla") if compiled == "model" else model
+
+    def step(*batch):
+        *inputs, target = batch
+        backward(torch.nn.functional.cross_entropy(forward(*inputs).flatten(0, -2), target.flatten()))
+        opt.step()
+        opt.zero_grad()
+
+    if compiled == "step":
+        step = torch.compile(step, backend="openxla")
 
     def epoch(dataset):
-        for *inputs, target in MpDeviceLoader(
-            torch.utils.data.DataLoader(dataset, bs, shuffle=True), torch_xla.device()
-        ):
-            torch.nn.functional.cross_entropy(forward(*inputs), target).backward()
-            opt.step()
-            opt.zero_grad()
+        for batch in on_device(torch.utils.data.DataLoader(dataset, models.MODELS[name].bs, shuffle=True)):
+            step(*batch)
         return reading()
 
     first, dataset = epoch(models.dataset(name, 1)), models.dataset(name, steps)
-    ends = [epoch(models.dataset(name, WARM_UP)), *(epoch(dataset) for _ in range(EPOCHS))]
-    return first, list(itertools.pairwise(ends))
+    return first, [epoch(models.dataset(name, WARM_UP)), *(epoch(dataset) for _ in range(EPOCHS))]
 
 
 LOOPS = {
     "stock fastai": stock_fastai,
-    "hand-written": lambda name, steps: hand_written(name, steps, compiled=False),
-    "hand-written, torch.compile": lambda name, steps: hand_written(name, steps, compiled=True),
-    "fastai_xla, replay=False": lambda name, steps: library(name, steps, replay=False),
-    "fastai_xla": lambda name, steps: library(name, steps, replay=True),
+    "hand-written": hand_written,
+    "accelerate": partial(hand_written, accelerate=True),
+    "torch.compile, model": partial(hand_written, compiled="model"),
+    "torch.compile, step": partial(hand_written, compiled="step"),
+    "fastai_xla, replay=False": partial(library, replay=False),
+    "fastai_xla, reading the loss": partial(library, cbs=[KeepLoss()]),
+    "fastai_xla": library,
 }
 
 
 def measure(name, loop):
     "One row of the table. Call it in a new process."
-    steps, began = models.MODELS[name][3][loop == "fastai_xla"], time.time()
-    first, epochs = LOOPS[loop](name, steps)
-    (start, end), last = min(epochs, key=lambda pair: pair[1]["time"] - pair[0]["time"]), epochs[-1][1]
+    steps, began = models.MODELS[name].steps, time.time()
+    first, ends = LOOPS[loop](name, steps)
+    start, end = min(itertools.pairwise(ends), key=lambda pair: pair[1]["time"] - pair[0]["time"])
     each = {key: (end[key] - start[key]) / steps for key in ("time", "graphs", "reads")}
-    return each | dict(compiles=last["compiles"], first=first["time"] - began, peak=last["peak"])
+    return each | dict(compiles=ends[-1]["compiles"], first=first["time"] - began, peak=ends[-1]["peak"])

@@ -64,7 +64,7 @@ def more_data():
 def many_predictions():
     learn, found = models.learner(MODEL, 1), []
     for rows in (10_000, 100_000, 1_000_000):  # the first starts the workers
-        dl = DataLoader(TensorDataset(*models.MODELS[MODEL][1](rows), torch.zeros(rows, dtype=torch.long)), bs=1000)
+        dl = DataLoader(TensorDataset(*models.MODELS[MODEL].inputs(rows), torch.zeros(rows, dtype=torch.long)), bs=1000)
         took = seconds(learn.xla_get_preds, dl=dl, num_cores=2)
         found.append((took, learn.xla_run(lambda learn: reading()["peak"], num_cores=2)))
     (_, base), (time_a, peak_a), (time_b, peak_b) = found

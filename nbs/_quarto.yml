@@ -1,7 +1,7 @@
 project:
   type: website
   # The other notebooks are the library's source, and stay out of the site.
-  render: [index.ipynb, api.ipynb, self_test.ipynb, contributing.md, tutorials/, guide/]
+  render: [index.ipynb, api.ipynb, self_test.ipynb, architecture.md, contributing.md, tutorials/, guide/]
 
 format:
   html:

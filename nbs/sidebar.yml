@@ -8,10 +8,12 @@ website:
           - tutorials/vision.ipynb
           - tutorials/tabular.ipynb
           - tutorials/text.ipynb
+          - tutorials/transformers.ipynb
       - section: Guide
         contents:
           - guide/how_it_works.md
           - guide/batch_size.ipynb
+          - guide/data.md
           - guide/speed.md
           - guide/check.ipynb
           - guide/checkpoints.ipynb
@@ -21,4 +23,5 @@ website:
           - guide/limits.md
       - self_test.ipynb
       - api.ipynb
+      - architecture.md
       - contributing.md
