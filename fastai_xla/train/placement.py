@@ -68,7 +68,7 @@ class Placement:
     On the device such gradients are dropped, so that a step need not write them, and `zeroed` remembers them.
     """
 
-    def __init__(self, learn: Learner, replica: "Replica", sync_bn: bool) -> None:
+    def __init__(self, learn: Learner, replica: "Replica") -> None:
         self.learn, self.replica = learn, replica
         self.zeroed: set[int] = set()
         self._origins: dict[int, tuple[Tensor, torch.device, torch.dtype]] = {}

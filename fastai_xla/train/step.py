@@ -76,7 +76,7 @@ class Step:
         self.learn, self.replica, self.options = learn, replica, options
         self.detector, self.replayer = replica.detector(self._found), Replayer(replica, self._trace)
         self.replayer.note_read = self.detector.note_read
-        self.placement = Placement(learn, replica, options.sync_bn)
+        self.placement = Placement(learn, replica)
         self.events, self.gradients = (
             Events(learn, self, self.placement, options.master_cbs),
             Gradients(learn, self.replayer, self.placement.zeroed),
