@@ -15,14 +15,14 @@ import atexit
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from fastai_xla.faults import XLAWorkerError
 from fastai_xla.install import check_install, says_busy
 from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.util.stats import Stats
-from fastai_xla.workers import stalls
+from fastai_xla.workers import sigterm, stalls
 from fastai_xla.workers.parcel import Call, Parcel
 from fastai_xla.workers.pool import Outcome, Pool
 from fastai_xla.workers.progress import Display, warn
@@ -103,18 +103,20 @@ def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) ->
     around, display, outcome = Surroundings.here(environ), Display(), Outcome()
     for text in (ignored := variables.ignored_settings()):
         warn(text)
+    ending = ExitStack()  # a SIGTERM that was put off waits for the learner too
     try:
         with _workers(hw, cores, bs, environ, call.options.start_method, display) as pool:
             if cores not in (None, pool.world):
                 raise ValueError(
                     f"This TPU has {pool.world} cores, not {cores}. Pass `num_cores=None` or `num_cores=1`."
                 )
+            ending.enter_context(sigterm.in_notebook(pool.folder))
             pool.run(around, parcel.packed, display, outcome)
     except BaseException:
         display.interrupt()
         raise
     finally:
-        with uninterrupted():
+        with ending, uninterrupted():
             result = parcel.restore(outcome.state) if outcome.state else None
     outcome.stats[min(outcome.stats)].notes.update(dict.fromkeys(ignored))
     pids = dict.fromkeys(core.pid for _, core in sorted(pool.cores.items()))

@@ -12,8 +12,8 @@ __all__ = []
 import functools
 import io
 import random
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -23,12 +23,14 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner, Recorder, save_model
 from fastai.optimizer import Optimizer
 from fastai.torch_core import get_model
+from fastcore.basics import noop
 from fastcore.xtras import join_path_file
 from torch import Tensor
 
 from fastai_xla.data.batches import Loaders, prepare
 from fastai_xla.options import Options
 from fastai_xla.train.events import CANCELS
+from fastai_xla.train.keeping import Call, KeepingCallback
 from fastai_xla.train.passes import Pass, Share, find_padder
 from fastai_xla.train.step import Step, own_method
 from fastai_xla.util.files import replacing
@@ -50,21 +52,64 @@ def _load(data: bytes, kwargs: dict[str, Any], learn: "OnXLA") -> None:
 class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
     _xla_step: Step
     _loaders: Loaders
+    _xla_call: Call
     _own_call_one: Callable[[Learner, str], None] | None
     dls: DataLoaders
     opt: Optimizer
     loss: Tensor
 
     def fit(self, n_epoch: int, *args: Any, **kwargs: Any) -> None:
-        with self._loaders.widened(self.dls.train):
+        with self._in_call(), self._loaders.widened(self.dls.train):
+            self._xla_call.wd = args[1] if len(args) > 1 else kwargs.get("wd")
             finder = kwargs.get("cbs")
             if isinstance(finder, LRFinder):  # `lr_find` counted one core's batches
                 steps = self._loaders.steps(self.dls.train)
                 n_epoch = finder.num_it // max(steps, 1) + 1
             super().fit(n_epoch, *args, **kwargs)
 
+    def fine_tune(self, *args: object, **kwargs: object) -> object:
+        with self._in_call():
+            return super().fine_tune(*args, **kwargs)
+
+    @contextmanager
+    def _in_call(self) -> Iterator[None]:
+        call = self._xla_call
+        was_open, call.is_open = call.is_open, True
+        try:
+            yield
+        finally:
+            call.is_open = was_open
+            if not was_open:
+                call.runs.clear()
+
+    def _with_events(
+        self, f: Callable[[], None], event_type: str, ex: type[Exception], final: Callable[[], None] = noop
+    ) -> None:
+        with_events, keeper = super()._with_events, self._xla_call.keeper
+        if event_type == "fit":
+            self._keep_fit(lambda epochs: with_events(epochs, event_type, ex, final), f)
+        elif event_type == "epoch" and keeper:
+            keeper.epoch(lambda: with_events(f, event_type, ex, final))
+        else:
+            with_events(f, event_type, ex, final)
+
+    def _keep_fit(self, with_events: Callable[[Callable[[], None]], None], epochs: Callable[[], None]) -> None:
+        call, keeping = self._xla_call, [cb for cb in self.cbs if isinstance(cb, KeepingCallback)]
+        if len(keeping) > 1:
+            raise ValueError(f"This fit has {len(keeping)} `{type(keeping[0]).__name__}` callbacks. Give it one.")
+        is_kept = keeping and not call.fits_under_way and not hasattr(self, "lr_finder")
+        outer, call.keeper = call.keeper, keeping[0].keeper(call) if is_kept else None
+        call.fits_under_way += 1
+        try:
+            if call.keeper:
+                call.keeper.fit(with_events, epochs)
+            else:
+                with_events(epochs)
+        finally:
+            call.keeper, call.fits_under_way = outer, call.fits_under_way - 1
+
     def all_batches(self) -> None:
-        Pass(self._xla_step, self._loaders).run()
+        Pass(self._xla_step, self._loaders, self._xla_call.keeper if self.training else None).run()
 
     def one_batch(self, i: int, b: object) -> None:
         if isinstance(share := getattr(self, "dl", None), Share):
@@ -210,7 +255,7 @@ def attach(
     "Put `learn` on the device of `replica`. With `per_core`, `bs` is one core's share of a batch."
     step = Step(learn, replica, options)
     loaders = Loaders(replica, functools.partial(find_padder, step), per_core, options)
-    add_mixin(learn, mixin, _xla_step=step, _loaders=loaders)
+    add_mixin(learn, mixin, _xla_step=step, _loaders=loaders, _xla_call=Call(is_open=mixin is OnXLA))
     try:
         type(learn)._own_call_one = staticmethod(own) if (own := own_method(learn, "_call_one")) else None
         step.placement.to_device()

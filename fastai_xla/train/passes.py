@@ -31,6 +31,7 @@ from fastai_xla.overrides import losses, text
 from fastai_xla.overrides.metrics import Split, Tally, needs_whole_run
 from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
+from fastai_xla.train.keeping import Keeper
 from fastai_xla.train.step import Step, own_method
 from fastai_xla.util import seeds, trees
 
@@ -82,8 +83,9 @@ WINDOW, AHEAD = 8, 4  # steps
 class Pass:
     "One pass over `learn.dl`."
 
-    def __init__(self, step: Step, loaders: Loaders) -> None:
-        self.step, self.loaders = step, loaders
+    def __init__(self, step: Step, loaders: Loaders, keeper: Keeper | None = None) -> None:
+        self.step, self.loaders, self.keeper = step, loaders, keeper
+        self.first = 0  # the step to begin with
         self.learn, self.replica, self.training = step.learn, step.replica, bool(step.learn.training)
         self._stop: tuple[int, int] | None = None  # the validation step that was cancelled here, and how strongly
 
@@ -97,6 +99,7 @@ class Pass:
                 "reasons_to_trace",
             ):  # a callback may start a pass inside this one
                 stack.callback(setattr, step, name, getattr(step, name))
+            self.first = self.keeper.before_plan() if self.keeper else 0
             step.prepare()
             self.replica.stats.traced_because.update(dict.fromkeys(step.reasons_to_trace))
             recorder, metrics = getattr(learn, "recorder", None), []
@@ -104,6 +107,7 @@ class Pass:
                 metrics = [*learn.metrics] if training else [recorder.loss, *learn.metrics]
             users, split = bool(step.events.users(training)), self._split(metrics)
             plan = self._plan(split, training and stack.enter_context(self.loaders.widened(learn.dl)))
+            plan.skip(self.first)
             learn.n_iter, self.counts_items = plan.rounds, split != "none" or not self.replica.rank
             at_once = not training and needs_whole_run(metrics, learn, users)
             step.tally = self.tally = Tally(learn, self.replica, metrics, split, at_once)
@@ -111,8 +115,12 @@ class Pass:
             stack.callback(self.tally.close)
             stack.enter_context(seeds.aside(plan.seed))
             self.until, self.seeds = sys.maxsize, random.Random(plan.seed)
+            for _ in range(self.first):
+                self.seeds.getrandbits(62)
             try:
-                self._take_all(self._windows(stack.enter_context(self.loaders.batches(plan))), plan.rounds)
+                batches = stack.enter_context(self.loaders.batches(plan))
+                with self.keeper.training(plan, self.tally) if self.keeper else nullcontext():
+                    self._take_all(self._windows(batches), plan.rounds)
             except CANCELS:
                 self._finish()
                 raise
@@ -162,7 +170,7 @@ class Pass:
     def _windows(self, batches: Iterator[Batch]) -> Iterator[tuple[int, Batch]]:
         "The steps to take, with what the cores do together in between."
         replica = self.replica
-        for start in itertools.count(0, WINDOW):
+        for start in itertools.count(self.first, WINDOW):
             with replica.waiting("data"):
                 window = list(itertools.islice(batches, WINDOW))
             taken = yield from (self._training_window if self.training else self._validation_window)(start, window)
@@ -179,6 +187,8 @@ class Pass:
         by_core = self.replica.exchange("a training step", [batch.items for batch in window])
         for i, (batch, *items) in enumerate(zip(window, *by_core, strict=False), start):
             batch.global_items = sum(items)
+            if self.keeper:
+                self.keeper.before_step(i)
             yield i, batch
         return min(map(len, by_core))
 
@@ -239,6 +249,6 @@ class Share:
         learn = self._pass.learn
         learn.dl = self._dl
         try:
-            self._pass.take(i, self._batch, b)
+            self._pass.take(self._pass.first + i, self._batch, b)
         finally:
             learn.dl = self

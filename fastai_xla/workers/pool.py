@@ -32,7 +32,7 @@ from fastai_xla import faults
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import interpreter
 from fastai_xla.util.stats import Stats
-from fastai_xla.workers import stalls
+from fastai_xla.workers import sigterm, stalls
 from fastai_xla.workers.arena import Arena
 from fastai_xla.workers.board import Board
 from fastai_xla.workers.progress import Display
@@ -69,11 +69,11 @@ class Pool:
         self.world = self.local = 0  # as the replicas report them
         self.stderr, self._scratch = "", list[str]()
         self._exits: dict[int, int | None] | None = None
-        self._dying = False
+        self._dying, self._killed = False, set[int]()
         self._offers: dict[int, bytes] = {}
         self._display, self._outcome = Display(), Outcome()
         with ExitStack() as stack:
-            folder = stack.enter_context(import_folder())
+            self.folder = folder = stack.enter_context(import_folder())
             self.environ = environ | {"TMPDIR": folder}
             self.arena, self.board = Arena(), Board()
             stack.callback(os.close, self.arena.fd)
@@ -86,8 +86,9 @@ class Pool:
             listener.bind("\0" + address)
             listener.listen(128)
             arguments = address, self.owner, folder, one_core, start_method
+            program = f"{LAUNCHER}; from {sigterm.__name__} import in_launcher; in_launcher({folder!r})"
             self.launcher = stack.enter_context(
-                interpreter(LAUNCHER, arguments, env=self.environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+                interpreter(program, arguments, env=self.environ, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
             )
             self._selector.register(listener, selectors.EVENT_READ, lambda: self._accept(listener))
             assert self.launcher.stdout and self.launcher.stderr
@@ -231,10 +232,15 @@ class Pool:
     def _death(self, pid: int | None) -> faults.XLAWorkerError:
         if not self._dying:
             self._dying = True
+            if pid and sigterm.is_deferred(self.folder):  # `xmp.spawn` would wait for workers that ignore its signal
+                self._killed = {core.pid for core in self.cores.values()} - {pid}
+                for other in self._killed:
+                    with suppress(ProcessLookupError):
+                        os.kill(other, signal.SIGKILL)
             self._drain(3, self._has_ended)
         codes = self._exits or {self.launcher.pid: self.launcher.poll()}
         # When one process dies, `xmp.spawn` terminates the others.
-        pid = next((p for p, code in codes.items() if code and code != -signal.SIGTERM), pid)
+        pid = next((p for p, code in codes.items() if code and code != -signal.SIGTERM and p not in self._killed), pid)
         return faults.died(
             sorted(rank for rank, core in self.cores.items() if core.pid == pid), codes.get(pid or 0), self.stderr
         )
