@@ -13,6 +13,16 @@ Modules:
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
+- `fastai_xla.checkpoints.attributes`: The state that a fit keeps in the learner, its callbacks and its layers.
+- `fastai_xla.checkpoints.description`: What a fit must have in common with the one that it goes on from.
+- `fastai_xla.checkpoints.folder`: Write checkpoints so that one is always whole, and find the newest that is.
+- `fastai_xla.checkpoints.order`: What decides the items of the passes to come.
+- `fastai_xla.checkpoints.outputs`: The files that fastai's callbacks write as a fit goes.
+- `fastai_xla.checkpoints.plain`: Values that can be saved, and read again without running code.
+- `fastai_xla.checkpoints.run`: When to save, when to stop, and where to go on.
+- `fastai_xla.checkpoints.state`: All that a fit has come to, gathered from the cores and dealt out again.
+- `fastai_xla.checkpoints.weights`: The weights, the optimizer and the gradients, to the host and back.
+- `fastai_xla.checkpoints.writer`: Write checkpoints beside the training, not in its way.
 - `fastai_xla.data.batches`: One core's batches for a pass over a loader: drawn once, loaded ahead, and moved to the device.
 - `fastai_xla.data.errors`: Say which item could not be loaded, and from which file.
 - `fastai_xla.data.feed`: Load and transform batches outside the training process.
@@ -63,6 +73,7 @@ Modules:
 - `fastai_xla.replay.tape`: The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 - `fastai_xla.replay.unseen`: Bring them to the tape's notice.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
+- `fastai_xla.resume`: `XLAResume`: run the same cell again, and go on from the same step.
 - `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.
 - `fastai_xla.tpu.hardware`: What this machine has, and how many cores a run can use.
 - `fastai_xla.tpu.lowering`: Where torch_xla treats an operation differently on a TPU and on XLA:CPU.
@@ -71,7 +82,8 @@ Modules:
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
 - `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
-- `fastai_xla.train.loop`: What a `Learner` is dressed in while it is on the device.
+- `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
+- `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
@@ -97,6 +109,7 @@ Modules:
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
 - `fastai_xla.workers.progress`: fastai's bars and the workers' output, shown once, in the notebook.
 - `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves calls.
+- `fastai_xla.workers.sigterm`: Put off SIGTERM until a checkpoint is written.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
 - `fastai_xla.workers.start`: Hear at once of a process that could not open its chip.
 - `fastai_xla.workers.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.

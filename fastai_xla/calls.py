@@ -74,14 +74,14 @@ def _workers(
     with _Warm.lock:
         try:
             if (pool := _Warm.pool) and _Warm.key == key and pool.is_idle():
-                print(opening(pool.world), flush=True)
+                print(opening(pool.devices), flush=True)
             else:
                 xla_release()
                 check_install(hw)
                 print(f"{opening(cores)}. Starting the workers..." if cores else "Starting the workers...", flush=True)
                 pool, _Warm.key = _start(hw, cores, environ, method, display), key
                 if cores is None:  # only the running slice knows
-                    print(opening(pool.world), flush=True)
+                    print(opening(pool.devices), flush=True)
             yield pool
         except BaseException:
             xla_release()
@@ -99,16 +99,16 @@ def banner(hw: hardware.Hardware, cores: int, bs: int | None) -> str:
 def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) -> tuple[object, int, list[list[Stats]]]:
     "Run `call` and restore its learner. Returns the result, the number of cores, and their records by process."
     stalls.timeout()
-    parcel, environ = Parcel(call), variables.worker_env(hw, cores)
+    parcel, environ = Parcel(call), variables.worker_env(hw, cores, call.options.shard)
     around, display, outcome = Surroundings.here(environ), Display(), Outcome()
     for text in (ignored := variables.ignored_settings()):
         warn(text)
     ending = ExitStack()  # a SIGTERM that was put off waits for the learner too
     try:
         with _workers(hw, cores, bs, environ, call.options.start_method, display) as pool:
-            if cores not in (None, pool.world):
+            if cores not in (None, pool.devices):
                 raise ValueError(
-                    f"This TPU has {pool.world} cores, not {cores}. Pass `num_cores=None` or `num_cores=1`."
+                    f"This TPU has {pool.devices} cores, not {cores}. Pass `num_cores=None` or `num_cores=1`."
                 )
             ending.enter_context(sigterm.in_notebook(pool.folder))
             pool.run(around, parcel.packed, display, outcome)
@@ -122,6 +122,6 @@ def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) ->
     pids = dict.fromkeys(core.pid for _, core in sorted(pool.cores.items()))
     return (
         result,
-        pool.world,
+        pool.devices,
         [[s for rank, s in sorted(outcome.stats.items()) if pool.cores[rank].pid == pid] for pid in pids],
     )

@@ -62,7 +62,7 @@ class XLAResume(KeepingCallback):
         return run
 
     def _report(self, stopped: bool) -> None:
-        vars(self)["stopped"] = stopped
+        self.stopped = stopped
 
     def before_train(self) -> None:
         if not isinstance(self.learn, OnXLA) and not hasattr(self.learn, "lr_finder"):

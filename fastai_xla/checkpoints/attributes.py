@@ -64,7 +64,7 @@ def _layers(path: str, module: nn.Module, seen: set[int], parameters: bool) -> I
             is_torchs = any(cls.__module__.startswith("torch.") for cls in type(layer).__mro__[:-2])
             yield _Holder(f"{path}.{name}", layer, vars(layer), OF_ANY_MODULE, on_device=not is_torchs)
             for held in (layer._buffers, layer._parameters) if parameters else (layer._buffers,):
-                yield _Holder(f"{path}.{name}", layer, held, set())  # type: ignore[arg-type]
+                yield _Holder(f"{path}.{name}", layer, held, set())
 
 
 def _is_part(value: object) -> bool:
@@ -121,7 +121,7 @@ def _put(values: MutableMapping[str, object], name: str, value: object) -> None:
         old[:] = value
     elif isinstance(old, dict | set) and type(old) is type(value):
         old.clear()
-        old.update(value)  # type: ignore[call-overload]
+        old.update(value)
     else:
         values[name] = value
 
@@ -171,7 +171,7 @@ class Attributes:
         by_path: dict[str, list[_Holder]] = {}
         for holder in _holders(self.learn):
             by_path.setdefault(holder.path, []).append(holder)
-        missing = {}
+        missing: dict[str, None] = {}
         for key, encoded in saved.items():
             path, _, name = key.rpartition("/")
             if path not in by_path:

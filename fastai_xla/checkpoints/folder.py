@@ -81,7 +81,7 @@ class Manifest:
 
 
 def _hash(file: BinaryIO) -> str:
-    return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+    return str(hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[call-overload]
 
 
 def fingerprint(path: Path) -> str | None:

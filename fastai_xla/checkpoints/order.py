@@ -53,8 +53,8 @@ class Order:
         for i, (dl, (changed, texts, steps)) in enumerate(zip(self.learn.dls.loaders, by_loader, strict=False)):
             shuffles.set_counters(_holders(dl), {key: pickle.dumps(value) for key, value in changed.items()})
             shuffles.set_text_order(dl, texts)
-            for key in changed:
-                self._settings.pop((i, *key), None)
+            for path, name in changed:
+                self._settings.pop((i, path, name), None)
             if steps:  # a stream that ended early
                 self.loaders._found_steps[id(dl), True] = steps
         seeds.set_state(generators)

@@ -97,7 +97,7 @@ class Run:
         found = self.replica.broadcast(place, found)
         if isinstance(found, Exception):
             raise found
-        return found  # type: ignore[return-value]
+        return found
 
     def _say(self, text: str) -> None:
         if not self.replica.ordinal:
@@ -161,7 +161,7 @@ class Run:
                 self._skip_fit(checkpoint)
                 return
         if not (checkpoint and checkpoint.manifest.position.is_over and checkpoint.folder == self.settings.path):
-            self._on_first("a trial of the folder", lambda: self.folder and self.folder.check_writable())
+            self._on_first("a trial of the folder", lambda: self.folder.check_writable() if self.folder else None)
         with sigterm.deferring() as self._has_sigterm:
             self._writer = Writer(self.folder) if self.folder else None
             try:
@@ -281,7 +281,8 @@ class Run:
         for failure in writer.failures() if writer else ():
             self.state.note(f"A checkpoint was not saved, and training goes on. {failure}")
         votes = self.replica.exchange("a decision to save", (stops, saves, stride))
-        return any(vote[0] for vote in votes), *votes[0][1:]
+        _, saves, stride = votes[0]
+        return any(stops for stops, _, _ in votes), saves, stride
 
     def _decide(self, done: int, every: float) -> None:
         self.stopped, saves, stride = self._meet(done - self._met[0], every)

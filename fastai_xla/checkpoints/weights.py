@@ -124,11 +124,13 @@ class Weights:
                     "the one that it held. Restore the file, or build the learner from the same pretrained weights."
                 )
             saved.update({name: values[name] for name in differing})
-        get_model(self.learn.model).load_state_dict(saved, strict=False)
+        with self.step.placement.loading():
+            get_model(self.learn.model).load_state_dict(saved, strict=False)
 
     def restore_optimizer(self, saved: dict[str, Any], gradients: plain.Encoded) -> None:
         placement = self.step.placement
-        self.learn.opt.load_state_dict(saved)
+        with placement.loading():
+            self.learn.opt.load_state_dict(saved)
         for p, (trained, zeroed, grad) in zip(
             self._parameters(), plain.decode(gradients, self.replica.upload), strict=True
         ):

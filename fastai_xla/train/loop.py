@@ -1,4 +1,4 @@
-"""What a `Learner` is dressed in while it is on the device.
+"""fastai's loop, as a learner runs it on the device.
 
 While a learner is on the device, `OnXLA` stands ahead of its class. It replaces the pass over the data, the step, the firing
 of events and the writing of files. fastai's fit methods, `validate`, `get_preds` and `tta` run unchanged on top of those."""
@@ -26,7 +26,9 @@ from fastai.torch_core import get_model
 from fastcore.basics import noop
 from fastcore.xtras import join_path_file
 from torch import Tensor
+from torch.utils.data import DataLoader as TorchLoader
 
+from fastai_xla.data import sources
 from fastai_xla.data.batches import Loaders, prepare
 from fastai_xla.options import Options
 from fastai_xla.train.events import CANCELS
@@ -45,7 +47,8 @@ File = str | Path | BinaryIO
 
 
 def _load(data: bytes, kwargs: dict[str, Any], learn: "OnXLA") -> None:
-    super(OnXLA, learn).load(io.BytesIO(data), device="cpu", **kwargs)
+    with learn._xla_step.placement.loading():
+        super(OnXLA, learn).load(io.BytesIO(data), device="cpu", **kwargs)
     learn._xla_step.placement.to_device()
 
 
@@ -107,6 +110,11 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
                 with_events(epochs)
         finally:
             call.keeper, call.fits_under_way = outer, call.fits_under_way - 1
+
+    def get_preds(self, ds_idx: int = 1, dl: object = None, *args: object, **kwargs: object) -> object:
+        if dl is None and isinstance(self.dls[ds_idx], TorchLoader):  # fastai would ask it for a `new` one
+            dl = sources.in_order(self.dls[ds_idx])
+        return super().get_preds(ds_idx, dl, *args, **kwargs)
 
     def all_batches(self) -> None:
         Pass(self._xla_step, self._loaders, self._xla_call.keeper if self.training else None).run()

@@ -45,6 +45,8 @@ def find_padder(step: Step, source: sources.Source, order: list[Any], ragged: bo
         return None
     with seeds.aside(0):
         batches = [source.load([i, i]) for i in sources.sample(order, 128)]
+    if not isinstance(batches[0], tuple | list):  # the learner splits it in its own way
+        return None
     inputs = getattr(learn.dls, "n_inp", max(len(batches[0]) - 1, 1))
     with step.placement.on_host():
         return padding.find_padder(learn.model, [batch[:inputs] for batch in batches])

@@ -67,6 +67,7 @@ class Pool:
         self.owner, self.calls = os.getpid(), 0
         self.cores: dict[int, Core] = {}
         self.world = self.local = 0  # as the replicas report them
+        self.shards = 1  # cores that each replica drives
         self.stderr, self._scratch = "", list[str]()
         self._exits: dict[int, int | None] | None = None
         self._dying, self._killed = False, set[int]()
@@ -95,6 +96,11 @@ class Pool:
             self._follow(self.launcher.stdout, lambda text: self._display.output(-1, "stdout", text))
             self._follow(self.launcher.stderr, self._keep_stderr)
             self._resources = stack.pop_all()
+
+    @property
+    def devices(self) -> int:
+        "The cores at work, on all hosts."
+        return self.world * self.shards
 
     def stop(self) -> None:
         "Stop every process, and leave nothing behind."
@@ -192,6 +198,8 @@ class Pool:
             case "hello":
                 rank, self.world, self.local, thread = args
                 self.cores[rank] = Core(channel, rank, pid, thread)
+            case "shards":
+                self.shards = args[0]
             case "exchange":
                 self._offers[rank] = args[0]
                 if len(self._offers) == len(self.cores):
