@@ -10,12 +10,12 @@ __all__ = []
 
 # %% ../../nbs/overrides/replacing.ipynb #5ac27562
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import Function
+from fastai_xla.backend.reads import Arguments, Function, Keywords
 from fastai_xla.overrides import losses
 from fastai_xla.overrides.batchnorm import BatchNorm
 from fastai_xla.overrides.functions import REPLACEMENTS
@@ -32,7 +32,9 @@ class Replacing(TorchFunctionMode):
         super().__init__()
         self.replica, self.table = replica, replacements(replica, sync_bn=False)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         if func in self.table and not self.replica.step and not all(t.is_cpu for t in trees.tensors((args, kwargs))):
             func = self.table[func]
         return func(*args, **(kwargs or {}))

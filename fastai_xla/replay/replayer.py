@@ -23,19 +23,18 @@ __all__ = []
 
 # %% ../../nbs/replay/replayer.ipynb #125e1885
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, name_of, names_device, users_line
-from fastai_xla.replay import numbers, unseen
-from fastai_xla.replay.graph import Graph, GraphBuilder, Runner, own_value
+from fastai_xla.replay import arguments, numbers, unseen
+from fastai_xla.replay.graph import Graph, GraphBuilder, Runner
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import Live, Unreplayable
 from fastai_xla.replay.tape import Constants, Node, Tape, involves_device, rebuild
@@ -303,7 +302,9 @@ class Replayer(TorchFunctionMode):
         with _own_calls():
             return self._call(func, args, {}) if self._step else func(*args)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Function, types: Iterable[type], args: Arguments = (), kwargs: Keywords | None = None
+    ) -> Any:
         if not self._step:
             return func(*args, **(kwargs or {}))
         if types and not PLAIN.issuperset(types) and torch._C._is_torch_function_enabled():
@@ -333,20 +334,12 @@ class Replayer(TorchFunctionMode):
         if not tensors and not any(names_device(x, "xla") for x in (*args, *kwargs.values())):
             return func(*args, **kwargs)
         self.live.expose(tensors)
-        if tensors and name in ("copy_", "__set__", "to") and not self.replica.graphs.pending(tensors[-1:])[0]:
-            args = self._unshared(name, args, kwargs)
+        if name_of(func) in arguments.SHARES and tensors and not self.replica.graphs.pending(tensors[-1:])[0]:
+            args = arguments.unshared(name_of(func), args, kwargs)
         result = self.trace(func, args, kwargs)
         self.live.needs_sync |= name not in ("__get__", "size", "dim", "__len__")
         step.copies.see(func, args, kwargs, result)
         return result
-
-    def _unshared(self, name: str, args: Arguments, kwargs: Keywords) -> Arguments:
-        "These calls would share their source's buffer, which a later graph may overwrite."
-        place = 0 if name == "to" else 1
-        source = args[place] if len(args) > place and (place or kwargs.get("copy")) else None
-        if not isinstance(source, Tensor) or source.is_cpu or (source.requires_grad and torch.is_grad_enabled()):
-            return args
-        return *args[:place], own_value(source), *args[place + 1 :]
 
     def _on_tape(self, tape: Tape, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         number, bare, named = numbers.take_out(func, args, kwargs) if func in numbers.OPERANDS else (None, args, kwargs)
@@ -366,7 +359,11 @@ class Replayer(TorchFunctionMode):
             if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
                 return self._call(Tensor.to, (func(*args, **{**kwargs, "device": "cpu"}), self.replica.device), {})
             if unusual:
-                return self._call(func, *self._made_usual(func, args, kwargs))
+                args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self.feed)
+                tape.describe_all((*args, *kwargs.values()))
+                if tape.unusual:
+                    raise Unreplayable(f"is given a {type(tape.unusual[0]).__name__}")
+                return self._call(func, args, kwargs)
             tape.new_inputs.clear()
             result = self._record(tape, node or Node(key, number=number), number, bare, named)
         if func is not _fed:
@@ -419,37 +416,6 @@ class Replayer(TorchFunctionMode):
         elif node.number is not None:
             args, kwargs = numbers.put_in(func, args, kwargs, node.number)
         return self.trace(func, args, kwargs)
-
-    def _made_usual(self, func: Function, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-        "The arguments, with each CPU tensor sent to the device as an input."
-        name = getattr(func, "__name__", "")
-        if (
-            args
-            and isinstance(args[0], Tensor)
-            and args[0].is_cpu
-            and name.endswith(("_", "item__"))
-            and name[:3] != "__r"
-        ):
-            raise Unreplayable("works on a CPU tensor with one on the device")
-
-        def usual(x: Any) -> Any:
-            if isinstance(x, tuple | list):
-                return type(x)([usual(part) for part in x]) if type(x) in (tuple, list) else x
-            if isinstance(x, np.ndarray):
-                x = torch.tensor(x)
-            if isinstance(x, Tensor) and x.is_cpu and not x.requires_grad:
-                is_index = name in ("__getitem__", "__setitem__", "index_select") and x.dtype != torch.bool
-                if name in ("to", "type_as", "copy_", "new_tensor") or is_index or not x.ndim:
-                    return self.feed(x)
-            return x
-
-        args, kwargs = usual(args), {key: usual(value) for key, value in kwargs.items()}
-        if tape := self._progress.tape:
-            tape.describe((args, list(kwargs.values())))
-            odd, tape.unusual = tape.unusual, []
-            if odd:
-                raise Unreplayable(f"is given a {type(odd[0]).__name__}")
-        return args, kwargs
 
     def feed(self, value: Tensor) -> Tensor:
         "The CPU tensor `value` on the device, as an input of the graph."

@@ -96,9 +96,12 @@ def involves_device(part: object) -> bool:
     return type(part) is Slot or names_device(part, "xla")
 
 
+_swap = torch._C._swap_tensor_impl  # as it is before `unseen` wraps it
+
+
 def swap(t: Tensor, other: Tensor) -> None:
     "Exchange the data, the device and the history of two tensors."
-    torch._C._swap_tensor_impl(t, other)
+    _swap(t, other)
 
 
 def template_of(t: Tensor) -> Tensor:

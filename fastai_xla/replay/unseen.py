@@ -54,6 +54,7 @@ def install(others: Iterable[tuple[object, str]] = ()) -> Callable[..., Any]:
     for owner, name, what in (
         (torch._C.ScriptFunction, "__call__", "TorchScript"),
         (torch._C.ScriptMethod, "__call__", "TorchScript"),
+        (torch._C, "_swap_tensor_impl", "a move between devices"),
         (hooks, "__enter__", "a hook on saved tensors"),
         *((owner, name, f"`{name}`") for owner, name in others),
     ):
