@@ -65,6 +65,7 @@ Modules:
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
+- `fastai_xla.replay.arguments`: Put a call's arguments into a form that a graph can take at every step.
 - `fastai_xla.replay.graph`: Make a compiled graph from a traced step, and run it for any step that follows the same tape.
 - `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from that alone.
 - `fastai_xla.replay.live`: The weights and other state between replayed steps.

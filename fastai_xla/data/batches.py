@@ -61,13 +61,18 @@ class Loaders:
     _costs: Costs = field(default_factory=Costs)
     _found_steps: dict[tuple[int, bool], int] = field(default_factory=dict)  # of streams that have ended
 
+    @property
+    def _shards(self) -> int:
+        "The cores for which this one replica loads `bs` items each."
+        return self.replica.shards if self.widen else 1
+
     @contextmanager
     def widened(self, dl: object) -> Iterator[bool]:
         "Give `dl` the global batch size, unless it has it; yields whether it then does."
         if not self.widen or any(dl is wide for wide in self._wide):
             yield self.widen
             return
-        with sources.widened(dl, self.replica.cores) as wide:
+        with sources.widened(dl, self.replica.cores * self._shards) as wide:
             before = list(self._wide)
             self._wide += [dl] * wide
             try:
@@ -82,11 +87,13 @@ class Loaders:
 
     def _steps(self, dl: object, wide: bool, cores: int) -> int:
         found = self._found_steps.get((id(dl), True))
-        return found or sources.epoch_steps(dl, wide, cores, self.widen, self.options.steps_per_epoch)
+        return found or sources.epoch_steps(dl, wide, cores * self._shards, self.widen, self.options.steps_per_epoch)
 
     def plan(self, dl: object, training: bool, wide: bool, everything: bool) -> Plan:
         "Draw an order for `dl`, and take this core's share of it, or with `everything` all of it."
         replica, source = self.replica, sources.source_of(dl)
+        if training and not wide and self._shards > 1:
+            sources.widen_stream(source, self._shards)
         order, seed = source.draw()
         new = id(getattr(dl, "dataset", None)) not in self._kinds  # only core 0 keeps those, so it tells the others
         drawn = None if replica.rank else (order, seed, sources.shuffle_state(dl), new, self._kind(source, order))
@@ -109,7 +116,7 @@ class Loaders:
         if training and self.options.steps_per_epoch and source.indexed:
             rounds = min(rounds, self._steps(dl, wide, cores))
         if training and self.widen and not rounds:
-            bs = sources.batch_size(dl)
+            bs, cores = sources.batch_size(dl), cores * self._shards
             raise sources.too_small(dl, bs and (bs // cores if wide else bs), cores)
         draws = random.Random(f"{seed} {0 if shared else rank}")
         jobs = [Job(idxs, draws.getrandbits(62), (rank, cores) if shared else None) for idxs in mine[:rounds]]

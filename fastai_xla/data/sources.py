@@ -327,6 +327,17 @@ def in_order(dl: "TorchLoader[Any]") -> "TorchLoader[Any]":
     return TorchLoader(dl.dataset, dl.batch_size, **options)
 
 
+def widen_stream(source: Source, shards: int) -> None:
+    "Make a `source` that could not be `widened` give the whole batch of `shards` cores that share one model."
+    if not isinstance(source, Stream) or not source.bs:
+        raise TypeError(
+            f"With `shard=True` the cores' batches are loaded as one, but this {type(source.dl).__name__} has no batch "
+            "size to multiply. Give the loader single items and a `bs`, or call `learn.to_xla(shard=True)`, which "
+            "splits each batch as it comes."
+        )
+    source.bs *= shards
+
+
 def batch_size(dl: object) -> int | None:
     return getattr(dl, "bs", None) or getattr(getattr(dl, "batch_sampler", None), "batch_size", None)
 

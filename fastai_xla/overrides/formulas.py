@@ -51,6 +51,16 @@ def instance_norm(
     return out
 
 
+def attention(*args: Any, **kwargs: Any) -> Tensor:
+    "XLA's autocast does not know attention, which then refuses a float32 query beside bfloat16 values."
+
+    def cast(x: Any) -> Any:
+        lowers = torch.is_autocast_enabled("xla") and isinstance(x, Tensor) and x.is_floating_point()
+        return x.to(torch.get_autocast_dtype("xla")) if lowers else x
+
+    return F.scaled_dot_product_attention(*map(cast, args), **{name: cast(x) for name, x in kwargs.items()})
+
+
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     others = [d for d in range(v.ndim) if dim == -1 or d != dim % v.ndim]  # here -1 stands for the whole tensor
     squares = v.float().square()

@@ -68,5 +68,6 @@ REPLACEMENTS: dict[Function, Function] = {
     torch.selu: formulas.selu,
     F.instance_norm: formulas.instance_norm,
     torch._weight_norm: formulas.weight_norm,
+    F.scaled_dot_product_attention: formulas.attention,
     torch.vdot: formulas.vdot,
 }
