@@ -489,6 +489,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastai_xla/checkpoints/state.py'),
                                               'fastai_xla.checkpoints.state.State._merged': ( 'checkpoints/state.html#state._merged',
                                                                                               'fastai_xla/checkpoints/state.py'),
+                                              'fastai_xla.checkpoints.state.State._own': ( 'checkpoints/state.html#state._own',
+                                                                                           'fastai_xla/checkpoints/state.py'),
                                               'fastai_xla.checkpoints.state.State._read': ( 'checkpoints/state.html#state._read',
                                                                                             'fastai_xla/checkpoints/state.py'),
                                               'fastai_xla.checkpoints.state.State.capture': ( 'checkpoints/state.html#state.capture',

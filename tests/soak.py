@@ -1,5 +1,5 @@
 """`make soak`: many calls in a row, some cold and some with a fault. Fails on a hang, a crash or a leak,
-and on an error that comes late."""
+and on an error that comes late. Then `kills.py`."""
 
 import argparse
 import faulthandler
@@ -106,6 +106,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=200)
     parser.add_argument("--cores", type=int, nargs="+", default=[2, 8])
+    parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     os.environ["STARTED_BY"] = f"soak {os.getpid()}"
@@ -116,4 +117,6 @@ if __name__ == "__main__":
         for cores in args.cores:
             with redirect_stdout(nowhere):
                 summary = soak(cores, args.calls, random.Random(args.seed))
-            print(summary)
+            print(summary, flush=True)
+        kills = ["--kills", args.kills, "--of-workers", args.kills // 10, "--seed", args.seed]
+        subprocess.run([sys.executable, Path(os.environ["PYTHONPATH"], "kills.py"), *map(str, kills)], check=True)

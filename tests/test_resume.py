@@ -162,6 +162,54 @@ def test_a_stream(cores):
     assert_same_run(*in_sessions(cores, make, fit, [(1, 2), (1, 5)]))
 
 
+def test_the_same_learner_goes_on_with_a_stream(cores):
+    def make():
+        learn = learner(cores)
+        learn.dls.loaders[0] = DataLoader(Shuffling(), bs=BS // cores, indexed=False, n=200)
+        return learn
+
+    (whole := make()).xla_fit(1, num_cores=cores)
+    learn, resume = make(), XLAResume("run", stop_after=0)
+    learn.xla_fit(1, cbs=resume, num_cores=cores)
+    resume.stop_after = None
+    learn.xla_fit(1, cbs=resume, num_cores=cores)
+    assert_same_run(learn, whole)
+
+
+@full
+def test_a_language_model(cores):
+    from fastai.text.all import AWD_LSTM, LMDataLoader, get_language_model, rnn_cbs
+
+    def make(cores, **kwargs):
+        set_seed(0)
+        texts = [torch.randint(20, (30 + i,)) for i in range(12)]
+        dls = DataLoaders(*(LMDataLoader(texts, bs=2, seq_len=16, shuffle=train) for train in (True, False)))
+        drops = dict(output_p=0.1, hidden_p=0.1, input_p=0.1, embed_p=0.1, weight_p=0.1)
+        config = dict(emb_sz=4, n_hid=4, n_layers=1, pad_token=1, tie_weights=True, out_bias=True, **drops)
+        model = get_language_model(AWD_LSTM, 20, config)
+        return Learner(dls, model, CrossEntropyLossFlat(), cbs=rnn_cbs(2, 1), **kwargs)
+
+    def fit(*cbs):
+        (learn := make(cores)).xla_fit_one_cycle(2, cbs=cbs, num_cores=cores)
+        return learn
+
+    whole = fit(StopAt())
+    fit(XLAResume("run", 0, 1e6), StopAt(1, 3))
+    assert position() == (0, 1, 3, False)
+    assert_same_run(fit(XLAResume("run"), StopAt()), whole)
+
+
+class FirstCoreCounts(Callback):
+    run_valid = False
+
+    def __init__(self):
+        self.count = 0
+
+    def after_loss(self):
+        self.count += rank() == 0
+        assert self.count == (0 if rank() else self.train_iter + 1)
+
+
 class Recurrent(Module):
     "Carries a state from batch to batch, as a language model does."
 
@@ -178,11 +226,15 @@ class Recurrent(Module):
         return x
 
 
-def test_a_layers_own_state(cores):
+def test_each_core_has_its_own_state(cores):
     def fit(learn, cbs):
         learn.xla_fit(1, cbs=cbs, num_cores=cores)
 
-    assert_same_run(*in_sessions(cores, partial(learner, model=lambda: mlp(Recurrent())), fit, [(0, 3)]))
+    assert_same_run(
+        *in_sessions(
+            cores, partial(learner, model=lambda: mlp(Recurrent())), fit, [(0, 3)], lambda: [FirstCoreCounts()]
+        )
+    )
 
 
 class Logged(TensorDataset):
@@ -340,6 +392,25 @@ def test_sigterm_saves_and_is_then_delivered(cores, whole_tree):
     assert len(delivered) == 1 and (0, 0, 3) <= delivered[0][:3] <= (0, 0, 6) and cbs[0].stopped
 
 
+@full
+@on("2 processes")
+def test_a_killed_worker_is_named_while_sigterm_is_put_off(cores):
+    cb = Callback(after_epoch=lambda cb: rank() == 1 and os.kill(os.getpid(), signal.SIGKILL))
+    with pytest.raises(XLAWorkerError, match="core 1 was killed by SIGKILL"):
+        learner(cores).xla_fit(1, cbs=[XLAResume("run"), cb], num_cores=cores)
+
+
+def test_a_failed_write_is_told_and_the_last_one_is_an_error(cores, capsys):
+    def lose_folder(cb):
+        if not rank():
+            cb.epoch or RUN.rename("elsewhere")
+            wait_until(lambda: not cb.learn._xla_call.keeper._writer.is_busy)
+
+    cbs = [XLAResume("run"), Callback(before_epoch=lose_folder)]
+    assert "last checkpoint was not saved" in failure(learner(cores), cores, 2, cbs=cbs)
+    assert "A checkpoint was not saved, and training goes on" in capsys.readouterr().out
+
+
 def contents(epoch, size=1):
     manifest = folder.Manifest(folder.Position(0, epoch), [], "", 0, frozen={"weight": ""})
     return folder.Contents(manifest, torch.zeros(size), {}, torch.ones(1))
@@ -390,6 +461,20 @@ def test_plain_data_keeps_its_types():
     assert repr(plain.decode(plain.encode(values))) == repr(values)
     for generator in (np.random.default_rng(1), np.random.RandomState(1)):
         assert plain.decode(plain.encode(generator)).random() == generator.random()
+
+
+@full
+def test_sharded():
+    def make(cores, **kwargs):
+        def model():
+            return nn.Sequential(nn.Linear(64, 2048), nn.Linear(2048, 64), *noisy())
+
+        return learner(cores, model, splitter=halves, **kwargs)
+
+    def fit(learn, cbs):
+        learn.xla_fine_tune(2, cbs=[*cbs, GradientAccumulation(4 * BS)], num_cores=2, shard=True)
+
+    assert_same_run(*in_sessions(2, make, fit, [(0, 2, 1), (1, 3, 2)]))
 
 
 @full

@@ -61,7 +61,7 @@ def _layers(path: str, module: nn.Module, seen: set[int], parameters: bool) -> I
     for name, layer in module.named_modules():
         if id(layer) not in seen:
             seen.add(id(layer))
-            is_torchs = any(cls.__module__.startswith("torch.") for cls in type(layer).__mro__[:-2])
+            is_torchs = type(layer).__module__.startswith("torch.")
             yield _Holder(f"{path}.{name}", layer, vars(layer), OF_ANY_MODULE, on_device=not is_torchs)
             for held in (layer._buffers, layer._parameters) if parameters else (layer._buffers,):
                 yield _Holder(f"{path}.{name}", layer, held, set())

@@ -31,7 +31,8 @@ from fastai_xla.checkpoints.weights import Weights, load
 from fastai_xla.util import seeds
 
 # %% ../../nbs/checkpoints/state.ipynb #ded8c45b
-GENERATORS = "generators"  # the key of a core's own, among its attributes
+# Keys beside a core's attributes: its generators, and the attributes that have changed on core 0 but not on it.
+GENERATORS, UNCHANGED = "generators", "unchanged"
 STATISTICS = ("/running_mean", "/running_var")
 
 
@@ -58,6 +59,7 @@ class State:
         digests = {key: plain.digest(value) for key, value in own.items()}
         firsts = replica.broadcast("a checkpoint", digests)
         differing = {key: value for key, value in own.items() if firsts.get(key) != digests[key]}
+        differing[UNCHANGED] = plain.encode(sorted(firsts.keys() - own.keys()))
         return [own, *replica.exchange("a checkpoint", differing)[1:]]
 
     def capture(self, manifest: Manifest, order: Encoded, folder: Folder | None) -> Contents | None:
@@ -117,14 +119,15 @@ class State:
             outputs.restore_logs(self.learn, state["logs"])
             outputs.restore_best(self.learn, checkpoint)
         if checkpoint.manifest.position.step:
-            self.attributes.restore({k: v for k, v in state["cores"][0].items() if not k.startswith(LAYERS)})
+            own = self._own(checkpoint, state["cores"])
+            self.attributes.restore({key: own[key] for key in own if key != GENERATORS and not key.startswith(LAYERS)})
 
     def restore(self, checkpoint: Checkpoint) -> seeds.RandomState | None:
         "Load all but the callbacks' files. Returns the generators that this core had, if the cores are as many."
         state, replica = self._read(checkpoint, checkpoint.manifest.state), self.replica
         self.weights.restore_optimizer(self.restore_model(checkpoint), state["gradients"])
         by_core = state["cores"]
-        own = by_core[0] | by_core[replica.rank] if len(by_core) == replica.cores else self._merged(checkpoint, by_core)
+        own = self._own(checkpoint, by_core)
         generators = own.pop(GENERATORS)
         if missing := self.attributes.restore(own):
             self.note(f"The checkpoint has state for `{'`, `'.join(missing)}`, which this fit does not have.")
@@ -132,6 +135,13 @@ class State:
         replica.sync()
         replica.exchange("the end of loading", None)  # before core 0 moves the files
         return plain.decode(generators) if len(by_core) == replica.cores else None
+
+    def _own(self, checkpoint: Checkpoint, by_core: list[dict[str, Encoded]]) -> dict[str, Encoded]:
+        if len(by_core) != self.replica.cores:
+            return self._merged(checkpoint, by_core)
+        own = by_core[0] | by_core[self.replica.rank]
+        unchanged = set(plain.decode(own.pop(UNCHANGED))) if UNCHANGED in own else set()
+        return {key: value for key, value in own.items() if key not in unchanged}
 
     def _merged(self, checkpoint: Checkpoint, by_core: list[dict[str, Encoded]]) -> dict[str, Encoded]:
         "The attributes for one of another number of cores."

@@ -6,6 +6,9 @@ they need nothing from each other until the window's end, when they share its re
 The host does not wait for a replayed step. After each window it reads the results of all but the last `AHEAD` steps, which
 keep the device busy while those are scored and the next window's batches arrive.
 
+A training pass may begin at a later step than 0, if its `Keeper` says so. Its steps then have the numbers and the seeds
+that they would have had.
+
 Validation deals out the loader's batches whole. A language model's rows carry state from batch to batch, so there each core
 takes some rows of every batch. Where a split would change what the user's code sees, every core runs the whole set, and
 the report says why."""
@@ -36,7 +39,7 @@ from fastai_xla.train.step import Step, own_method
 from fastai_xla.util import seeds, trees
 
 # %% ../../nbs/train/passes.ipynb #47228921
-def find_padder(step: Step, source: sources.Source, order: list[Any], ragged: bool) -> Padder | None:
+def find_padder(step: Step, source: sources.Source, order: list[object], ragged: bool) -> Padder | None:
     "What brings the batches of `source` to a few lengths without changing the model's outputs."
     learn = step.learn
     if isinstance(learn.model, text.TextClassifierOnXLA):

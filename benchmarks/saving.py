@@ -1,0 +1,57 @@
+"""What `XLAResume` costs a run."""
+
+import tempfile
+import time
+
+import models
+
+from fastai_xla.all import XLAResume
+
+MODEL, SAVES = "ResNet-18", 4
+
+
+def _time_saves(learn, folder):
+    "The seconds that each save holds the training, the CPU seconds of each write, and the seconds of one meeting."
+    from fastai_xla.checkpoints.folder import Folder
+    from fastai_xla.checkpoints.run import Run
+
+    timed = [(Run, "_save", time.perf_counter), (Folder, "write", time.thread_time), (Run, "_meet", time.perf_counter)]
+    found, originals = [[] for _ in timed], [getattr(cls, name) for cls, name, _ in timed]
+
+    def timing(method, clock, seconds):
+        def run(*args, **kwargs):
+            began = clock()
+            try:
+                return method(*args, **kwargs)
+            finally:
+                seconds.append(clock() - began)
+
+        return run
+
+    for (cls, name, clock), method, seconds in zip(timed, originals, found, strict=True):
+        setattr(cls, name, timing(method, clock, seconds))
+    try:
+        learn.fit_one_cycle(SAVES, cbs=XLAResume(folder))
+    finally:
+        for (cls, name, _), method in zip(timed, originals, strict=True):
+            setattr(cls, name, method)
+    return [sum(seconds) / len(seconds) for seconds in found]
+
+
+def measure():
+    "A run at the default interval would take hours to show so small a share, so its parts are timed and added up."
+    learn = models.learner(MODEL, 4)
+    with tempfile.TemporaryDirectory() as folder:
+        held, writing, meeting = learn.xla_run(_time_saves, folder, num_cores=1)
+        size = (learn.path / folder / "model.pth").stat().st_size / 2**20
+    every = XLAResume("run").every
+    return [
+        (
+            f"An `XLAResume` checkpoint of {MODEL} with Adam, {size:.0f} MB",
+            f"holds the training for {held:.2f} s; its write takes {writing:.2f} s of CPU in a thread",
+        ),
+        (
+            f"Both, every {every:.0f} s, and a decision each second",
+            f"{(held + writing) / every + meeting:.2%} of the run",
+        ),
+    ]
