@@ -75,9 +75,8 @@ def main() -> None:
     learn = learner(args, 1)
     weights = sum(p.nbytes for p in learn.model.parameters())
     empty = Learner(learn.dls, torch.nn.Linear(1, 1), CrossEntropyLossFlat())
-    worker = empty.xla_run(
-        lambda _, imported=type(learn.model.lm.base_model.model), peft=LoraConfig: os.getpid(), **options
-    )
+    imported = type(learn.model.lm.base_model.model), LoraConfig  # so that the idle worker has the libraries
+    worker = empty.xla_run(lambda *_: os.getpid(), imported, **options)
     idle, peaks, done = own_memory(worker), dict[str, int](), threading.Event()
     threading.Thread(target=watch, args=(worker, peaks, done), daemon=True).start()
     by_core, uploaded = learn.xla_run(on_device, **options)

@@ -65,6 +65,7 @@ def xla_run(
     replay: bool = True,  # Reuse a traced step where that cannot change the result
     fast_images: bool = True,  # Augment training images in one warp each; `False` runs fastai's transforms as they are
     steps_per_epoch: int | None = None,  # The training steps of an epoch, for a stream that has no length
+    shard: bool = False,  # Split the weights, gradients and optimizer state among the cores, for a large model
     **kwargs: Any,
 ) -> Any:
     "Run `fn` on every core, and return core 0's result."
@@ -77,7 +78,7 @@ def xla_run(
     if not callable(fn):
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass a function that takes the learner.")
     masters = as_callbacks(master_cbs, "master_cbs")
-    options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch)
+    options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch, shard)
     hw = hardware.hardware()
     cores = hardware.resolve_cores(num_cores, hw)
     call = Call(self, fn, args, kwargs, options, find_patches())
@@ -97,6 +98,8 @@ def _on_cores(learn: Learner, name: str, given: inspect.BoundArguments, options:
 def _train(learn: Learner, name: str, given: inspect.BoundArguments, options: dict[str, Any]) -> Any:
     if cores := hardware.resolve_cores(options.get("num_cores"), hardware.hardware()):
         steps = Options(steps_per_epoch=options.get("steps_per_epoch")).steps_per_epoch
+        if options.get("shard") and cores > 1 and not (source := sources.source_of(learn.dls.train)).widening(cores):
+            sources.widen_stream(source, cores)
         sources.check_trainable(learn.dls.train, cores, steps)  # here, before the wait for workers
     return _on_cores(learn, name, given, options)
 

@@ -60,6 +60,14 @@ assert_same_weights(learn, plain)
 assert_close(learn.opt.state_dict(), plain.opt.state_dict(), **WEIGHTS)
 assert_close(tensor(learn.xla_validate(num_cores=2)), tensor(plain.validate()), **WEIGHTS)
 learn.fit(1)
+
+import test_shard
+
+plain, learn = test_shard.odd(), test_shard.odd().to_xla(shard=True)
+for each in (plain, learn):
+    each.fit_one_cycle(2)
+assert cores == 1 or max(test_shard.shares(learn)) <= 1.15 / cores
+assert_same_training(learn.from_xla(), plain)
 """
 
 

@@ -150,3 +150,12 @@ def test_a_users_metric_sees_every_batch_in_order(cores):
     found = learn.xla_validate(num_cores=cores)
     assert metric.seen == digits()[1][200:270].tolist()
     assert_close(tensor(found), tensor(learn.validate()))
+
+
+@on(2)
+def test_save_pretrained_from_the_device(cores):
+    from test_shard import hf, language_learner, llama
+
+    learn = language_learner(cores, llama)
+    learn.xla_run(lambda learn: learn.model.lm.save_pretrained("saved"), num_cores=cores)
+    assert_close(hf.AutoModelForCausalLM.from_pretrained("saved").state_dict(), learn.model.lm.state_dict())

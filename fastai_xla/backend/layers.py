@@ -47,10 +47,10 @@ class _Rows(torch.autograd.Function):
 
 
 def _meet(activation: Tensor, weight: Tensor, mesh: Mesh) -> tuple[Tensor, Tensor]:
-    "The same two, but the weight is not there to be gathered before the activation is."
+    "The same two, in one precision. The weight is not there to be gathered before the activation is."
     activation, weight = activation * 1, weight * 1
     barrier([activation, weight])
-    return mesh.by_rows(activation), mesh.as_weight(weight)
+    return mesh.by_rows(activation), mesh.as_weight(weight.to(activation.dtype))
 
 
 def _in_autocast(t: Tensor) -> Tensor:
@@ -66,7 +66,6 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.transposed, ctx.mesh = transposed, mesh
         x, weight = _meet(x, weight, mesh)
-        weight = weight.to(x.dtype)
         return mesh.by_rows(x @ (weight.T if transposed else weight)).clone()
 
     @staticmethod
@@ -75,7 +74,6 @@ class _Product(torch.autograd.Function):
         grad = mesh.by_rows(grad)
         if weight is not None:
             grad, weight = _meet(grad, weight, mesh)
-            weight = weight.to(grad.dtype)
             of_x = mesh.by_rows(grad @ (weight if ctx.transposed else weight.T))
         if x is not None:
             left, right = (t.reshape(-1, t.shape[-1]) for t in ((grad, x) if ctx.transposed else (x, grad)))

@@ -37,6 +37,7 @@ from fastai_xla.preflight.programs import Program, TracedSteps
 from fastai_xla.preflight.replica import Capturing, SparingDetector
 from fastai_xla.train import loop
 from fastai_xla.train.events import is_logger
+from fastai_xla.train.keeping import KeepingCallback
 from fastai_xla.train.passes import AHEAD, WINDOW, Pass
 from fastai_xla.util import seeds, trees
 from fastai_xla.util.channel import Channel
@@ -173,7 +174,7 @@ def rehearse(packed: list[Any], process: Process, replica: Capturing, scale: Fra
     learn = call.learn
     process.patch(call.patches)
     learn.add_cbs(call.kwargs["cbs"])
-    learn.remove_cbs([cb for cb in learn.cbs if is_logger(cb) or isinstance(cb, ProgressCallback)])
+    learn.remove_cbs([cb for cb in learn.cbs if is_logger(cb) or isinstance(cb, ProgressCallback | KeepingCallback)])
     loop.attach(learn, replica, call.options, per_core=False, mixin=InPreflight)
     learn._loaders = OneBatch(replica, learn._loaders.find_padder, widen=False, options=call.options)
     learn._loaders.scale, learn._trace = scale, TracedSteps()
