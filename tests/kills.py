@@ -1,4 +1,4 @@
-"""Part of `make soak`: kill runs that have an `XLAResume` at random moments, and check that each ends as an unbroken one.
+"""Part of `make soak`: kill runs that have an `XLAResume` at random moments. Each must end as an unbroken one.
 
 A session that goes on from a kill is killed in its turn, until one finishes the run. Each is a fork of this process,
 which has done the imports. Most train with `to_xla`, since starting workers takes ten times as long as their work."""

@@ -7,6 +7,7 @@ import shutil
 import signal
 from collections import deque
 
+import process_layout
 from helpers import *
 from torch.utils.data import IterableDataset
 
@@ -285,16 +286,6 @@ def test_frozen_weights_are_written_once(cores):
     assert_same_run(fit(0, XLAResume("run")), whole)  # this learner has them already
 
 
-def test_a_read_only_folder_and_another_core_count(cores):
-    whole = learner(1)
-    whole.fit_one_cycle(2)
-    learner(cores).xla_fit_one_cycle(2, cbs=[XLAResume("old", 0, 1e6), StopAt(1, 2)], num_cores=cores)
-    before, learn = files("models/old"), learner(1, seed=1)
-    learn.xla_fit_one_cycle(2, cbs=XLAResume("run", read_from=Path("models/old").resolve()), num_cores=1)
-    assert_same_training(learn, whole)
-    assert files("models/old") == before and position() == (0, 2, 0, True)
-
-
 def failure(learn, cores, *args, **kwargs):
     "The error of a fit, caught on the cores so that the workers stay warm."
 
@@ -477,6 +468,35 @@ def test_sharded():
     assert_same_run(*in_sessions(2, make, fit, [(0, 2, 1), (1, 3, 2)]))
 
 
+HOST = """
+from test_resume import *
+from fastai_xla.workers import pool
+
+pool.LAUNCHER = process_layout.LAUNCHER
+fit = lambda learn, cbs: learn.xla_fit_one_cycle(2, cbs=cbs, num_cores=4)
+fit(whole := learner(4, noisy), [StopAt()])
+fit(learner(4, noisy), [StopAt(1, 2), XLAResume("run", 0, 1e6)])
+fit(learn := learner(4, noisy, seed=1), [StopAt(), XLAResume("run")])
+assert_same_run(learn, whole)
+"""
+
+
+@full
+def test_a_pod_slice_needs_the_files_on_one_host(tmp_path):
+    command, hosts = script(HOST, tmp_path / "host.py"), []
+    for host in "01":
+        Path(host).mkdir()
+        layout = {process_layout.STORE: str(tmp_path / "gloo"), process_layout.HOST: host, process_layout.HOSTS: "2"}
+        hosts.append(subprocess.Popen(command, cwd=host, env=os.environ | layout))
+    try:
+        wait_until(lambda: any(host.poll() for host in hosts) or all(host.poll() == 0 for host in hosts), 240)
+    finally:
+        for host in hosts:
+            host.kill()
+    assert [host.wait() for host in hosts] == [0, 0]
+    assert position("0" / RUN) == (0, 2, 0, True) and not files("1")
+
+
 @full
 def test_to_xla():
     run_script("""
@@ -491,3 +511,13 @@ def test_to_xla():
 
         assert_same_run(*in_sessions(1, make, fit, [(0, 2, 1), (1, 3, 2)]))
     """)
+
+
+def test_a_read_only_folder_and_another_core_count(cores):
+    whole = learner(1)
+    whole.fit_one_cycle(2)
+    learner(cores).xla_fit_one_cycle(2, cbs=[XLAResume("old", 0, 1e6), StopAt(1, 2)], num_cores=cores)
+    before, learn = files("models/old"), learner(1, seed=1)
+    learn.xla_fit_one_cycle(2, cbs=XLAResume("run", read_from=Path("models/old").resolve()), num_cores=1)
+    assert_same_training(learn, whole)
+    assert files("models/old") == before and position() == (0, 2, 0, True)

@@ -160,6 +160,10 @@ class Run:
             if checkpoint.manifest.position.fit >= len(self._fits):
                 self._skip_fit(checkpoint)
                 return
+            if (position := checkpoint.manifest.position).is_over:
+                self._say(f"This fit is finished in {checkpoint.folder}. Its result is loaded, and nothing is trained.")
+            else:
+                self._say(f"Going on from {_in_words(position)}, in {checkpoint.folder}.")
         if not (checkpoint and checkpoint.manifest.position.is_over and checkpoint.folder == self.settings.path):
             self._on_first("a trial of the folder", lambda: self.folder.check_writable() if self.folder else None)
         with sigterm.deferring() as self._has_sigterm:
@@ -209,10 +213,6 @@ class Run:
     def _resume(self, checkpoint: Checkpoint) -> None:
         position, learn = checkpoint.manifest.position, self.learn
         self._first_epoch, learn.epoch = position.epoch, max(position.epoch - 1, 0)
-        if position.is_over:
-            self._say(f"This fit is finished in {checkpoint.folder}, so its result is loaded and nothing is trained.")
-        else:
-            self._say(f"Going on from {_in_words(position)}, in {checkpoint.folder}.")
         if bar := getattr(getattr(learn, "progress", None), "mbar", None):
             bar.update(0)
         with self.replica.phase("saving"):
