@@ -1,4 +1,4 @@
-"""`shard=True` trains as plain fastai does, and no core holds more than its share. One worker serves nearly all of it."""
+"""`shard=True` trains as plain fastai does, and no core holds more than its share."""
 
 import transformers as hf
 from helpers import *
@@ -32,6 +32,13 @@ def bytes_by_core(tensors):
     torch_xla.sync(wait=True)
     parts = torch_xla._XLAC._get_local_shards([plain(t) for t in tensors])
     return [sum(each[core][0].nbytes for each in parts) for core in range(CORES)]
+
+
+def bytes_moved(way):
+    "Inside a call, torch_xla's total for the process, over all cores."
+    import torch_xla.debug.metrics as met
+
+    return (met.metric_data(way) or [0, 0])[1]
 
 
 def largest_share(tensors):
@@ -137,15 +144,18 @@ def test_pytorchs_optimizer_stays_split_through_a_load():
         learn.fit(1)
         learn.save("saved")
         learn.fit(1)
+        before = learn.model.a.weight.is_cpu or bytes_moved("OutboundData")
         learn.load("saved")
-        after_load = learn.model.a.weight.is_cpu or shares(learn)
+        after_load = learn.model.a.weight.is_cpu or (shares(learn), bytes_moved("OutboundData") - before)
         learn.fit(1)
         return after_load
 
     make = partial(odd, opt_func=partial(OptimWrapper, opt=torch.optim.AdamW, eps=1e-3))
     fit_load_fit(plain := make(1))
     learn = make(CORES, cbs=(seen := Shares()))
-    assert max(learn.xla_run(fit_load_fit, **ON_CORES)) <= 1.15 / CORES
+    held, sent = learn.xla_run(fit_load_fit, **ON_CORES)
+    once = sum(t.nbytes for t in learn.model.state_dict().values()) + 2 * sum(p.nbytes for p in params(learn.model))
+    assert max(held) <= 1.15 / CORES and once <= sent <= 1.15 * once
     seen.assert_split(steps=18)
     assert_same_training(learn, plain)
 
@@ -210,11 +220,18 @@ def test_no_core_holds_the_model_or_all_rows(programs):
     assert most < 0.5 * sum(p.nbytes for p in learn.model.parameters())
 
 
+def test_the_upload_sends_each_core_its_share_alone():
+    def look(learn):
+        return bytes_moved("OutboundData"), largest_share(params(learn.model))
+
+    learn = odd(CORES)
+    (before, _), (after, held) = (learn.xla_run(look, **ON_CORES) for _ in range(2))
+    assert held <= 1.15 / CORES and 1 <= (after - before) / sum(p.nbytes for p in params(learn.model)) <= 1.15
+
+
 def test_frozen_weights_are_not_read_back():
     def bytes_read(learn):
-        import torch_xla.debug.metrics as met
-
-        return (met.metric_data("InboundData") or [0, 0])[1]
+        return bytes_moved("InboundData")
 
     learn = language_learner(CORES)
     before = learn.xla_run(bytes_read, **ON_CORES)
