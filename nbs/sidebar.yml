@@ -9,6 +9,7 @@ website:
           - tutorials/tabular.ipynb
           - tutorials/text.ipynb
           - tutorials/transformers.ipynb
+          - tutorials/language_model.ipynb
       - section: Guide
         contents:
           - guide/how_it_works.md
@@ -17,6 +18,7 @@ website:
           - guide/speed.md
           - guide/check.ipynb
           - guide/checkpoints.ipynb
+          - guide/sharding.md
           - guide/pod_slices.md
           - guide/migrating.ipynb
           - guide/troubleshooting.md

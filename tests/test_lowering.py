@@ -15,7 +15,8 @@ RESIZE = "`aten::upsample_nearest2d_backward` at the training loop"
 
 def resizing(x):
     image = x.view(-1, 1, 4, 4)
-    larger = sum(F.interpolate(image, scale_factor=2, mode=mode) for mode in ("nearest", "bilinear"))
+    nearest, bilinear = torch.ops.aten.upsample_nearest2d, torch.ops.aten.upsample_bilinear2d
+    larger = nearest(image, [8, 8]) + bilinear(image, [8, 8], False)  # `F.interpolate` is replaced, and has no fallback
     return F.avg_pool2d(larger, 2).flatten(1)
 
 

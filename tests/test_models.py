@@ -174,6 +174,5 @@ def test_optimizers(cores, name):
     learn.xla_fit(1, num_cores=cores)
     assert_same_training(learn, plain)
     assert second.graphs == 20 * cores and second.reads <= 20 * cores / 5
-    # PyTorch's optimizers mix Python numbers in, and torch_xla compiles anew when one of those rounds to 0 or 1.
-    assert second.compiles == 0 or (name == "adamw" and second.compiles == 1)
-    assert not report.reads and bool(report.traced_because) == (name == "adamw")
+    assert second.compiles == 0
+    assert not report.reads and not report.traced_because

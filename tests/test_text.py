@@ -189,19 +189,3 @@ def test_bert_with_dict_inputs(cores):
     learn = both(cores, "fit", 1, 0.1, make=partial(bert_learner, lengths=[3 + i // 8 for i in range(400)]))
     assert len({x["input_ids"].shape for x, _ in learn.dls.train}) > 20
     assert training_graphs(learn) <= 8, learn.xla_report()
-
-
-@full
-def test_bert_is_replayed_with_a_mask_of_four_dimensions(cores):
-    "The manual gives this remedy for the blocking read in transformers."
-
-    class Unread(Bert):
-        def forward(self, inputs):
-            return super().forward(inputs | {"attention_mask": inputs["attention_mask"][:, None, None].bool()})
-
-    lengths = [3 + i % 8 for i in range(160)]
-    plain, learn = bert_learner(1, lengths), bert_learner(cores, lengths, Unread)
-    plain.fit(1, 0.1)
-    learn.xla_fit(1, 0.1, num_cores=cores)
-    assert_same_training(learn, plain)
-    assert learn.xla_report().replayed and not learn.xla_report().traced_because

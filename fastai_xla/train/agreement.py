@@ -64,7 +64,7 @@ def share_buffers(model: nn.Module, replica: "Replica") -> None:
         buffer.copy_(replica.upload([agreed])[0])
 
 # %% ../../nbs/train/agreement.ipynb #3d2586e8
-MOST_TO_FETCH = 2**18  # bytes of one weight; a larger one is reduced on the device
+MOST_TO_FETCH = 2**16  # bytes of one weight; a larger one is reduced on the device
 
 
 def _digest(weight: Tensor, odd: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ import pickle
 import sys
 import threading
 import types
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -146,6 +147,8 @@ def _cached(fn: types.FunctionType, parameters: dict[str, Any]) -> object:
 # %% ../../nbs/workers/modules.ipynb #795c611c
 _copies: dict[str, dict[int, types.ModuleType]] = {}  # by name and by thread
 _on_disk: dict[str, types.ModuleType | None] = {}
+# Each replica gets its own, as in a process of its own. One may wait for the others while it holds a lock.
+_LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 
 
 def _try_import(name: str) -> types.ModuleType | None:
@@ -160,7 +163,9 @@ def _copy_of(name: str, about: dict[str, Any]) -> types.ModuleType:
         if name not in _on_disk:
             _on_disk[name] = _try_import(name)
         copies[thread] = types.ModuleType(name)
-        vars(copies[thread]).update(getattr(_on_disk[name], "__dict__", {}) | about)
+        found = getattr(_on_disk[name], "__dict__", {})
+        locks = {key: _LOCKS[type(value)]() for key, value in found.items() if type(value) in _LOCKS}
+        vars(copies[thread]).update(found | locks | about)
     return copies[thread]
 
 
@@ -178,7 +183,7 @@ def _is_imported(module: str, name: str, kind: str) -> bool:
 def _imported(module: str, name: str, kind: str) -> object:
     if not _is_imported(module, name, kind):
         raise pickle.PicklingError(_refusal(module, name, kind))
-    return getattr(_on_disk[module], name)
+    return getattr(_copy_of(module, {}), name)
 
 
 def _fill(module: types.ModuleType, state: tuple[dict[str, Any], dict[str, str], set[str]]) -> None:
