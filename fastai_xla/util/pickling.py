@@ -12,6 +12,7 @@ __all__ = []
 
 # %% ../../nbs/util/pickling.ipynb #04027fb4
 import ctypes
+import importlib
 import io
 import marshal
 import pickle
@@ -84,7 +85,12 @@ class Packer(cloudpickle.Pickler):
             memory: Any = (ctypes.c_char * obj.nbytes()).from_address(obj.data_ptr())
             memory.owner = obj
             return _storage, (pickle.PickleBuffer(memory), self.is_copied(obj))
-        if isinstance(obj, types.CodeType):  # cloudpickle 3.1.3 drops the file name, by which a cell's lines are found
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:  # such as `torch.ops`
+            if sys.modules.get(obj.__name__) is obj:
+                return importlib.import_module, (obj.__name__,)
+        elif isinstance(
+            obj, types.CodeType
+        ):  # cloudpickle 3.1.3 drops the file name, by which a cell's lines are found
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, type) and (home := _real_home(obj)):
             return getattr, (home, obj.__name__)
