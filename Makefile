@@ -78,7 +78,7 @@ lock: | $(BIN)/uv ## Move .venv's pinned versions to the newest that settings.in
 bench: .venv/.dev ## Time a step against hand-written torch_xla loops
 	$(BIN)/python benchmarks/bench.py
 
-soak: .venv/.dev ## Make many calls in a row, some with faults
+soak: .venv/.dev ## Make many calls in a row, some with faults, and kill 100 resumable runs
 	$(BIN)/python tests/soak.py
 
 # One worker, because several Quartos race for their shared cache and fail with "database is locked".

@@ -2681,5 +2681,5 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fastai_xla/workers/weights.py'),
                                             'fastai_xla.workers.weights._digest': ( 'workers/weights.html#_digest',
                                                                                     'fastai_xla/workers/weights.py'),
-                                            'fastai_xla.workers.weights._identity': ( 'workers/weights.html#_identity',
-                                                                                      'fastai_xla/workers/weights.py')}}}
+                                            'fastai_xla.workers.weights.identity_of': ( 'workers/weights.html#identity_of',
+                                                                                        'fastai_xla/workers/weights.py')}}}

@@ -181,6 +181,21 @@ def test_a_model_whose_python_matters(cores, name):
         assert len(layer.calls) == len(learn.recorder.lrs)
 
 
+DRAWS = {
+    "a branch": lambda x: x.sin() if random.random() < 0.3 else x,
+    "a number": lambda x: x * np.random.uniform(0.5, 1),
+    "a CPU tensor": lambda x: x + torch.rand(16).to(x.device),
+}
+
+
+@on(2, full=[1, "2 processes"])
+@pytest.mark.parametrize("name", DRAWS)
+def test_a_model_that_draws_on_the_host(cores, name):
+    "Each core draws its own numbers, so the traced run is the one to compare with."
+    learn = replayed_and_traced(cores, lambda: learner(cores, lambda: mlp(Lambda(DRAWS[name])), LONG))
+    assert learn.xla_report().replayed >= 24
+
+
 def test_a_tensor_that_is_kept_for_a_later_backward_pass(cores):
     class Decay(Callback):
         run_valid = False

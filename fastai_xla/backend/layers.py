@@ -1,7 +1,5 @@
 """Bring each weight to the batch, and not the batch to the weight.
 
-Bring each weight to the batch, and not the batch to the weight.
-
 The rows of a batch and the parts of a weight lie on the same cores, so one of the two must be gathered where they meet.
 The partitioner may choose either. Here the activations on both sides of a layer, and their gradients, are marked as split by
 rows, which leaves it only the weight.

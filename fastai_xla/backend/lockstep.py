@@ -55,7 +55,7 @@ class Turns:
         "Wait for all the others. Call it while `away`."
         self._barrier.wait()
 
-    def gather(self, value: Any) -> list[Any]:
+    def gather(self, value: object) -> list[Any]:
         "Every thread's `value`. Call it while `away`."
         self._values[threading.get_ident()] = value
         self.meet()

@@ -1,7 +1,5 @@
 """All the cores as one device, and how tensors lie on them.
 
-All the cores as one device, and how tensors lie on them.
-
 Under SPMD a program is written for whole tensors, and XLA's partitioner gives each core its part. A `Mesh` says where
 the parts of the inputs lie, and moves them between the host and the cores without ever joining them on one. torch_xla's
 own ways would: `.to()` sends every core a whole copy, and `.cpu()` compiles a program that gathers the tensor first.

@@ -17,7 +17,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 import torch_xla
@@ -104,7 +103,7 @@ def keep_loader_from_jax() -> None:
     parallel_loader.xp = SimpleNamespace(**vars(parallel_loader.xp) | {"Trace": _C.profiler.TraceMe})
 
 
-def close_loader(loader: Any) -> None:
+def close_loader(loader: parallel_loader.MpDeviceLoader) -> None:
     "Stop the threads of an `MpDeviceLoader`, which has no public way to."
     loader._parallel_loader.close()
 

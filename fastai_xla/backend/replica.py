@@ -29,6 +29,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as met
 import torch_xla.runtime as xr
+from numpy.typing import NDArray
 from torch import Tensor
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
@@ -415,7 +416,7 @@ class Replica:
         summed = b"".join(self._sum_words(words[i : i + most]).tobytes() for i in range(0, len(words), most))
         return [summed[start:end] for start, end in zip([0, *ends], ends, strict=False)]
 
-    def _sum_words(self, words: Any) -> Any:
+    def _sum_words(self, words: "NDArray[np.int32]") -> "NDArray[np.int32]":
         on_device = self.upload([torch.from_numpy(words)])
         with private.own_token(self.device):
             _fusable(xm.all_reduce)(xm.REDUCE_SUM, on_device)

@@ -46,7 +46,7 @@ class Order:
                 if self._settings.get((i, *key)) != value:
                     self._settings.pop((i, *key), None)
                     changed[key] = _as_plain(pickle.loads(value))
-            by_loader.append((changed, shuffles.text_order(dl), self.loaders._found_steps.get((id(dl), True))))
+            by_loader.append((changed, shuffles.text_order(dl), self.loaders.found_steps.get((id(dl), True))))
         return plain.encode((seeds.get_state(), by_loader))
 
     def restore(self, state: plain.Encoded) -> None:
@@ -57,7 +57,7 @@ class Order:
             for path, name in changed:
                 self._settings.pop((i, path, name), None)
             if steps:  # a stream that ended early
-                self.loaders._found_steps[id(dl), True] = steps
+                self.loaders.found_steps[id(dl), True] = steps
         seeds.set_state(generators)
 
 

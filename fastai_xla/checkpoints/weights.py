@@ -26,7 +26,7 @@ from fastai_xla.checkpoints import plain
 from fastai_xla.checkpoints.folder import CheckpointError
 from fastai_xla.train.step import Step
 from fastai_xla.util import trees
-from fastai_xla.workers.weights import _identity
+from fastai_xla.workers.weights import identity_of
 
 # %% ../../nbs/checkpoints/weights.ipynb #d24241c6
 def load(file: BinaryIO) -> Any:
@@ -70,7 +70,7 @@ class Weights:
         return list({id(p): p for p in (*self.learn.model.parameters(), *optimized)}.values())
 
     def _digest(self, name: str, t: Tensor) -> str:
-        identity = _identity(t, self.replica.graphs)
+        identity = identity_of(t, self.replica.graphs)
         if identity is None or self._digests.get(name, (None,))[0] != identity:
             self._digests[name] = identity, plain.digest(("", [plain.own_copy(self.replica.fetch(t), False)]))
         return self._digests[name][1]
@@ -90,7 +90,7 @@ class Weights:
         found = {n: t for n, t in self._state().items() if isinstance(t, torch.nn.Parameter) and not t.requires_grad}
         values: dict[str, Tensor] = self._on_host(found)
         self.set_aside = {name: plain.digest(("", [value])) for name, value in values.items()}
-        self._digests |= {n: (_identity(t, self.replica.graphs), self.set_aside[n]) for n, t in found.items()}
+        self._digests |= {n: (identity_of(t, self.replica.graphs), self.set_aside[n]) for n, t in found.items()}
         return values
 
     def unchanged(self) -> dict[str, str]:

@@ -59,7 +59,7 @@ class Loaders:
     _feeds: list[Feed] = field(default_factory=list)
     _kinds: dict[int, tuple[Any, bool, Padder | None]] = field(default_factory=dict)
     _costs: Costs = field(default_factory=Costs)
-    _found_steps: dict[tuple[int, bool], int] = field(default_factory=dict)  # of streams that have ended
+    found_steps: dict[tuple[int, bool], int] = field(default_factory=dict)  # of streams that have ended
 
     @property
     def _shards(self) -> int:
@@ -86,7 +86,7 @@ class Loaders:
             return self._steps(dl, wide, self.replica.cores)
 
     def _steps(self, dl: object, wide: bool, cores: int) -> int:
-        found = self._found_steps.get((id(dl), True))
+        found = self.found_steps.get((id(dl), True))
         return found or sources.epoch_steps(dl, wide, cores * self._shards, self.widen, self.options.steps_per_epoch)
 
     def plan(self, dl: object, training: bool, wide: bool, everything: bool) -> Plan:
@@ -126,7 +126,7 @@ class Loaders:
     def _guess_steps(self, stream: Stream, cores: int) -> int:
         "Those of a validation pass."
         batches = stream.steps(1, per_core=False)
-        return -(-batches // cores) if batches else self._found_steps.get((id(stream.dl), False), WINDOW)
+        return -(-batches // cores) if batches else self.found_steps.get((id(stream.dl), False), WINDOW)
 
     def _suited(self, source: Source, training: bool) -> Source:
         "`source`, or the one that is to load for it in this kind of pass."
@@ -164,7 +164,7 @@ class Loaders:
                 streamed = StreamPass(self.replica, plan, plan.source, self.widen, self._loading_here)
                 yield stack.enter_context(streamed.batches())
                 if streamed.found_steps:
-                    self._found_steps[id(plan.source.dl), plan.training] = streamed.found_steps
+                    self.found_steps[id(plan.source.dl), plan.training] = streamed.found_steps
                 return
             if len(plan.jobs) <= 2:  # not worth a process
                 with seeds.aside(), self.replica.phase("data"), self._loading_here():
@@ -205,7 +205,7 @@ class Loaders:
     def close(self) -> None:
         self._kinds.clear()
         self._costs.clear()
-        self._found_steps.clear()
+        self.found_steps.clear()
         while self._feeds:
             self._feeds.pop().close()
 

@@ -87,7 +87,7 @@ def _statistics(normalize: Transform) -> tuple[tuple[float, float], ...] | None:
     return tuple(zip(mean.flatten().tolist(), std.flatten().tolist(), strict=True))
 
 # %% ../../nbs/data/images.ipynb #408e9c6c
-def _each(fn: Callable[[Any], Any], batch: Any) -> Any:
+def _each(fn: Callable[[Any], Any], batch: object) -> Any:
     "`batch` with `fn` of each thing that a transform would be given: fastai looks inside tuples only."
     if isinstance(batch, tuple) and not hasattr(batch, "_fields"):
         new = tuple.__new__(type(batch), [_each(fn, part) for part in batch])
@@ -179,7 +179,7 @@ class BatchTransforms:
         "Whether the first thing done to a batch is a warp."
         return not self.before and bool(self.fast) and stock.ROLES[type(self.fast[0])] != "lighting"
 
-    def __call__(self, batch: Any, count: int) -> Any:
+    def __call__(self, batch: object, count: int) -> Any:
         "Transform a batch of `count` items, whose images may be `Pictures` already."
         if not self.usable or self.pipeline.split_idx:
             return self._run(self.pipeline.fs, batch, count)
@@ -193,13 +193,13 @@ class BatchTransforms:
         batch = _each(self._end, batch)
         return batch if self.conversion else self._run(self.after, batch, count)
 
-    def _run(self, tfms: list[Transform], batch: Any, count: int) -> Any:
+    def _run(self, tfms: list[Transform], batch: object, count: int) -> Any:
         for tfm in tfms:
             with _timed(self.costs, self.labels.get(id(tfm)), count):
                 batch = tfm(batch, split_idx=self.pipeline.split_idx)
         return batch
 
-    def _encode(self, tfm: Transform, x: Any) -> Any:
+    def _encode(self, tfm: Transform, x: object) -> Any:
         "Apply `tfm` with the parameters that it has drawn."
         return Transform.__call__(tfm, x, split_idx=self.pipeline.split_idx)
 
@@ -231,7 +231,7 @@ class BatchTransforms:
             x.levels = self._encode(tfm, TensorImage(ramp) if x.levels is None else x.levels)
         return x
 
-    def _end(self, x: Any) -> Any:
+    def _end(self, x: object) -> Any:
         if not isinstance(x, Pictures):
             return self._encode(self.after[0], x) if self.conversion and self.after else x
         done = x.render()

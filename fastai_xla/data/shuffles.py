@@ -73,7 +73,7 @@ def holders(dl: object, is_stream: bool) -> dict[str, Any]:
     return {"": dl}
 
 
-def _takes_epoch(part: Any) -> bool:
+def _takes_epoch(part: object) -> bool:
     return hasattr(type(part), "set_epoch") and isinstance(getattr(part, "epoch", None), int)
 
 

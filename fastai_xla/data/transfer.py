@@ -49,7 +49,7 @@ class Batch:
         return trees.fill(self.host, [images.converted(tensor, host, subclasses) for tensor, host in pairs])
 
 
-def prepare(host: Any, padder: Padder | None, notify: Callable[[str, str], None]) -> Batch:
+def prepare(host: object, padder: Padder | None, notify: Callable[[str, str], None]) -> Batch:
     "`host` as a `Batch` of plain CPU tensors: `MpDeviceLoader` leaves subclasses behind."
     tensors = [trees.plain(t) for t in trees.tensors(host)]
     if any(t.dtype == torch.float64 for t in tensors):

@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from fastai_xla.backend.reads import Arguments
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -123,7 +124,9 @@ class _LookupOnAllCores(TorchFunctionMode):
         super().__init__()
         self.replica = replica
 
-    def __torch_function__(self, func: Callable[..., Any], types: object, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], types: object, args: Arguments = (), kwargs: Any = None
+    ) -> Any:
         if func not in (F.embedding, F.embedding_bag):
             return func(*args, **(kwargs or {}))
         ids, weight = args  # both pass their other arguments by name

@@ -21,7 +21,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
 
 import torch
 from fastai import metrics as stock
@@ -105,7 +105,7 @@ class _Then:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._learn, name)
 
-    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
+    def to_detach(self, b: object, cpu: bool = True, gather: bool = True) -> Any:
         return to_detach(b, cpu, gather=False)
 
 
@@ -118,7 +118,7 @@ class _Flushing(list[Tensor]):
         self.flush()
         return super().__len__()
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
         self.flush()
         return super().__getitem__(index)
 
@@ -126,7 +126,7 @@ class _Flushing(list[Tensor]):
         self.flush()
         return super().__iter__()
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         return list, (list(self),)
 
 

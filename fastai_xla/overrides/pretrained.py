@@ -1,7 +1,5 @@
 """`save_pretrained` for a model that is on the device.
 
-`save_pretrained` for a model that is on the device.
-
 transformers and peft hand the weights to safetensors, which reads their memory, and an XLA tensor has none to read. Both
 take a `state_dict` in place of the model's own, so they are given one on the CPU. For an adapter it has only what peft is
 going to write, and the frozen model stays where it is. Core 0 is the one writer.

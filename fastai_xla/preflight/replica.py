@@ -101,11 +101,11 @@ def intermediate_bytes(program: str) -> int:
 
 class _Uncomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, t: Tensor) -> Tensor:
+    def forward(ctx: object, t: Tensor) -> Tensor:
         return _stand_in(t)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: object, grad: Tensor) -> Tensor:
         return grad
 
 

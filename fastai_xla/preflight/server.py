@@ -65,7 +65,7 @@ class OneBatch(Loaders):
 
     scale: Fraction | None
 
-    def plan(self, dl: Any, training: bool, wide: bool, everything: bool) -> Plan:
+    def plan(self, dl: object, training: bool, wide: bool, everything: bool) -> Plan:
         plan = super().plan(dl, training, wide=False, everything=True)
         if training and not plan.rounds:
             raise sources.too_small(dl, sources.batch_size(dl), 1)

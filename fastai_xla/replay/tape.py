@@ -222,7 +222,7 @@ class Tape:
         self.node = node
         self.path.append(node)
 
-    def note(self, result: Any) -> Any:
+    def note(self, result: object) -> Any:
         "What a `Node` keeps of the real `result`."
         if isinstance(result, Tensor) and result.device.type == "xla" and result.layout == torch.strided:
             index = self.slot_of(result)
@@ -257,7 +257,7 @@ class Tape:
                 self.fill(part, real_part, values)
 
 
-def rebuild(part: Any, values: dict[int, Tensor]) -> Any:
+def rebuild(part: object, values: dict[int, Tensor]) -> Any:
     "The argument that `Tape.describe` turned into `part`."
     if type(part) is Slot:
         return values[part.index]

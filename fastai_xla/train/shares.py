@@ -1,7 +1,5 @@
 """What a core holds of a learner whose weights are split.
 
-What a core holds of a learner whose weights are split.
-
 `load_state_dict` copies each tensor from the CPU, which on XLA sends every core all of it, and a sharded model would not
 fit. Under `Loading` such a copy goes in parts, as the first upload did.
 
@@ -16,14 +14,14 @@ __all__ = []
 # %% ../../nbs/train/shares.ipynb #3aed669c
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from fastai.learner import Learner
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import Function, names_device
+from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
 from fastai_xla.data.sources import batch_size
 from fastai_xla.overrides import optimizers
 from fastai_xla.util import memory, splits, trees
@@ -39,14 +37,16 @@ class Loading(TorchFunctionMode):
         super().__init__()
         self.replica = replica
 
-    def __torch_function__(self, func: Function, types: object, args: Any = (), kwargs: Any = None) -> object:
+    def __torch_function__(
+        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
+    ) -> object:
         kwargs, replica = kwargs or {}, self.replica
         if func is Tensor.copy_ and not args[0].is_cpu and args[1].is_cpu:
             value = trees.plain(args[1].detach()).to(args[0].dtype).expand(args[0].shape)
             replica.graphs.assign(args[0], replica.upload([value])[0])
             return args[0]
         if func is Tensor.to and len(args) == 1 and args[0].is_cpu and names_device(kwargs.get("device"), "xla"):
-            return replica.upload([args[0].to(**kwargs | {"device": "cpu"})])[0]  # the state of PyTorch's optimizers
+            return replica.upload([args[0].to(**{**kwargs, "device": "cpu"})])[0]  # the state of PyTorch's optimizers
         return func(*args, **kwargs)
 
 # %% ../../nbs/train/shares.ipynb #2114ffe5

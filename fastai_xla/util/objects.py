@@ -147,7 +147,7 @@ def live_tensors(device: str) -> list[torch.Tensor]:
         return list(filter(operator.attrgetter(f"is_{device}"), found))
 
 
-def walk(root: Any, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
+def walk(root: object, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
     "`root` and everything it holds, with paths, nearest first. Instances of `stop` are listed but not entered."
     queue, seen = deque([(name, root)]), {}
     while queue:

@@ -67,7 +67,7 @@ class Packer(cloudpickle.Pickler):
     def on_host(self, t: Tensor) -> Tensor:
         return t if t.is_cpu else t.detach().cpu()
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, Tensor) and is_dense(obj):
             t, grad = self.on_host(obj), obj.requires_grad and obj.is_leaf
             if type(obj) is Tensor and not obj.ndim and obj.dtype == torch.float32 and not grad:
@@ -128,7 +128,7 @@ def can_pickle(obj: object, without: tuple[object, ...] = ()) -> bool:
     left_out = {id(o) for o in without}
 
     class Trial(Packer):
-        def persistent_id(self, obj: Any) -> int | None:
+        def persistent_id(self, obj: object) -> int | None:
             return 0 if id(obj) in left_out or (type(obj) is Tensor and not obj.__dict__) else None  # slow, and sure
 
     try:

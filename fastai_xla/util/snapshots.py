@@ -248,13 +248,13 @@ class _Hasher(Packer):
         super().__init__()
         self.by_identity = (type, types.FunctionType, *stop)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if obj is not int and (isinstance(obj, self.by_identity) or (isinstance(obj, Tensor) and not obj.is_cpu)):
             return NotImplemented if _is_importable(obj) else (int, (id(obj),))
         return super().reducer_override(obj)
 
 
-def _is_importable(obj: Any) -> bool:
+def _is_importable(obj: object) -> bool:
     with suppress(pickle.PicklingError, AttributeError):
         return isinstance(obj, type | types.FunctionType) and bool(pickle.dumps(obj))
     return False

@@ -1,7 +1,5 @@
 """Which way a tensor is cut when the cores share it.
 
-Which way a tensor is cut when the cores share it.
-
 The rule reads a shape and nothing else. So a weight, its gradient and its optimizer state are cut alike, wherever and
 whenever each is made, and their update needs nothing from another core. It also needs to know nothing of the model."""
 

@@ -74,7 +74,7 @@ class CodePacker(Packer):
         self._by_value, self._sendable = set(map(id, by_value)), dict[int, bool]()
         self.code: list[object] = []  # every class, function and module that was met
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, type | types.FunctionType | types.ModuleType):
             self.code.append(obj)
         if isinstance(obj, types.FunctionType):

@@ -101,7 +101,7 @@ class _Outbound(modules.CodePacker):
         self._plain: dict[int, Any] = dict(zip(map(id, plain), plain, strict=True))
         self._numbers: dict[int, int] = defaultdict(count().__next__)
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: object) -> int | None:
         if (key := id(obj)) in self._plain:
             return self._numbers[key]
         if type(obj) is torch.UntypedStorage and obj.device.type == "cpu":
@@ -351,7 +351,7 @@ class _Answer(Packer):
     def on_host(self, t: Tensor) -> Tensor:
         return t if t.is_cpu else self.fetch(t)
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, _Value):
             value = self.on_host(obj.t).detach()
             self._passing |= {value.data_ptr()} if value.layout == torch.strided else set()

@@ -80,7 +80,7 @@ def parts(value: Any, depth: int = 0) -> Iterator[Any]:
         yield from parts(part, depth + 1)
 
 
-def _module_of(part: Any) -> str:
+def _module_of(part: object) -> str:
     return str(part.__globals__.get("__name__") if type(part) is types.FunctionType else part.__module__)
 
 
@@ -90,7 +90,7 @@ def _is_users(part: object) -> bool:
     return part.__module__ == "__main__" or is_users_module(sys.modules.get(part.__module__))
 
 
-def _is_runtimes(part: Any) -> bool:
+def _is_runtimes(part: object) -> bool:
     return package_of(_module_of(part)) in ("fastai_xla", "torch_xla") or (
         type(part) is types.FunctionType and part.__code__.co_filename.startswith(OURS)
     )

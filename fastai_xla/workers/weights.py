@@ -38,7 +38,7 @@ def _digest(t: Tensor) -> tuple[object, ...]:
     return t.shape, t.dtype, xxhash.xxh3_128_digest(t.contiguous().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _identity(t: Tensor, graphs: "Graphs") -> tuple[int, int] | None:
+def identity_of(t: Tensor, graphs: "Graphs") -> tuple[int, int] | None:
     "The value and the buffer behind `t`, if it is on the device and has never been written to there."
     if t.device.type != "xla" or not torch._is_functional_tensor(t) or not graphs.can_replay():
         return None
@@ -63,11 +63,11 @@ class Frozen:
         # On a pod slice, the first host's weights may have been copied over them.
         untouched = [t for t, version in zip(self._tensors, self._versions, strict=True) if t._version == version]
         yield
-        self._graphs, self._identities = graphs, {id(t): _identity(t, graphs) for t in untouched}
+        self._graphs, self._identities = graphs, {id(t): identity_of(t, graphs) for t in untouched}
 
     def _is_as_uploaded(self, t: Tensor) -> bool:
         then = self._identities.get(id(t))
-        return then is not None and self._graphs is not None and _identity(t, self._graphs) == then
+        return then is not None and self._graphs is not None and identity_of(t, self._graphs) == then
 
     def fetch_changed(self, tensors: list[Tensor], fetch: Fetch) -> dict[int, Tensor]:
         "Those of `tensors` that may have changed, on the host, by `id`."
