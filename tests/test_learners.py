@@ -101,6 +101,7 @@ KINDS = {  # an item, the model, and the learner's other arguments
     "roberta with its own loss": (text, classifier(hf.RobertaConfig(**ENCODER)), dict(cbs=ModelsLoss)),
     "vit": (lambda: (image()[0], torch.randint(2, ())), vit, {}),
     "rmsprop": (row, mlp, wrapped(torch.optim.RMSprop)),
+    "nadam": (row, mlp, wrapped(torch.optim.NAdam)),
     "activations": (row, mlp, dict(cbs=partial(HookCallback, hook=lambda *args: args[-1].mean()))),
     "tensorboard": (row, mlp, dict(cbs=partial(TensorBoardCallback, "board", trace_model=False, log_preds=False))),
 }

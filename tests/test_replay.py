@@ -158,6 +158,7 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "shape": (lambda: Stateful(lambda x, n, calls: x.roll(len(calls), 1)), "changes each time it reaches `roll` at"),
     "function": (late(lambda x, calls: Reversal.apply(x, calls)), "an `autograd.Function` runs at"),
     "gradient hook": (late(hook_gradient), "`register_hook` is given a function at"),
+    "vmap": (late(lambda x, calls: torch.vmap(torch.sin)(x)), "`vmap` runs at"),
     "exception": (late(caught), "`view` raises an exception at"),
 }
 
@@ -173,8 +174,7 @@ def test_a_model_whose_python_matters(cores, name):
     learn = both(cores, "fit", 2, 0.1, make=make)
     report, layer = learn.xla_report(), learn.model[1]
     if reason:
-        (given_reason,) = report.traced_because
-        assert f"{reason} {__file__}:" in given_reason
+        assert f"{reason} {__file__}:" in report.traced_because[0]
     else:
         assert report.replayed >= report.steps - 6 and not report.traced_because, report
     if isinstance(layer, Stateful):  # its Python has run once a step
@@ -207,6 +207,14 @@ def test_a_tensor_that_is_kept_for_a_later_backward_pass(cores):
             self.penalty.backward()
 
     both(cores, "fit", 1, make=partial(learner, cbs=Decay))
+
+
+def test_a_tensor_made_out_of_sight_at_every_step(cores):
+    def layer(x):
+        return x * torch.Tensor._make_subclass(torch.Tensor, x.detach().sigmoid())
+
+    report = both(cores, "fit", 1, make=lambda cores: learner(cores, lambda: mlp(Lambda(layer)))).xla_report()
+    assert "where replay cannot see" in report.traced_because[0]
 
 
 def test_every_reason_to_trace_is_named(cores):

@@ -170,20 +170,23 @@ def _states(opt: Optimizer) -> list[tuple[Tensor, State]]:
     return [*vars(opt).get("state", {}).items(), *(_states(wrapped) if wrapped is not None else ())]
 
 
+ON_HOST = ("step", "mu_product")  # state that PyTorch's optimizers keep on the CPU, and read at every step
+
+
 def state_tensors(opt: Optimizer) -> list[Tensor]:
-    "The tensors of `opt` that belong on the device. PyTorch's optimizers count their steps on the CPU."
+    "The tensors of `opt` that belong on the device."
     slow = [t for group in vars(opt).get("slow_weights") or () for t in group]
     # Their order is part of a replayed graph, and `opt.state` has another after a `load`.
     places = {id(p): i for i, p in enumerate(p for group in opt.param_lists for p in group)}
     states = sorted(_states(opt), key=lambda pair: places.get(id(pair[0]), len(places)))
-    return [t for _, s in states for name, t in s.items() if isinstance(t, Tensor) and name != "step"] + slow
+    return [t for _, s in states for name, t in s.items() if isinstance(t, Tensor) and name not in ON_HOST] + slow
 
 
 def match_state(opt: Optimizer) -> None:
     "Give the state of `opt` the device and the precision of its parameters."
     for p, state in _states(opt):
         for name, t in state.items():
-            if isinstance(t, Tensor) and t.is_floating_point() and name != "step":
+            if isinstance(t, Tensor) and t.is_floating_point() and name not in ON_HOST:
                 state[name] = t.to(p.device, p.dtype)
 
 

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from fastai_xla.replay.live import Live, Unreplayable, kind_of, storage_of
+from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, kind_of, storage_of
 from fastai_xla.replay.tape import Tape, swap, template_of
 from fastai_xla.util import trees
 from fastai_xla.util.interrupts import uninterrupted
@@ -85,7 +85,7 @@ class GraphBuilder:
             if not t.numel():  # it has no value to get wrong
                 continue
             if graphs.pending([t])[0]:
-                raise Unreplayable("takes a tensor that was computed where replay cannot see")
+                raise Unreplayable(f"takes {UNSEEN}")
             # A scalar may be in torch_xla's cache of constants, where any equal number would seem to be this input.
             if not t.ndim or graphs.buffers([t])[0] in self._places:
                 self.tape.live.separate([t])

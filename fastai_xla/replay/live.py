@@ -30,6 +30,9 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/replay/live.ipynb #e0524866
+UNSEEN = "a tensor that was computed where replay cannot see"
+
+
 class Unreplayable(Exception):
     "The reason that a step cannot be shown to repeat."
 
@@ -85,7 +88,7 @@ class Live:
         if known := self._by_id.get(key := id(t)):
             return known.kind
         if not is_ordinary(t) or t.grad_fn is not None:
-            raise Unreplayable("takes a tensor that was computed where replay cannot see")
+            raise Unreplayable(f"takes {UNSEEN}")
         if t._backward_hooks or t._post_accumulate_grad_hooks:
             raise Unreplayable("takes a weight with a hook on its gradient")
         if self._by_storage.setdefault(storage := storage_of(t), key) != key:

@@ -36,7 +36,7 @@ from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_re
 from fastai_xla.replay import arguments, numbers, unseen
 from fastai_xla.replay.graph import Graph, GraphBuilder, Runner
 from fastai_xla.replay.host_copies import HostCopies
-from fastai_xla.replay.live import Live, Unreplayable
+from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
 from fastai_xla.replay.tape import Constants, Node, Tape, involves_device, rebuild
 from fastai_xla.util import trees
 
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 PLAIN = frozenset((Tensor, torch.nn.Parameter))
 BACKWARD = (Tensor.backward, torch.autograd.backward)
-MOST_READS = 2  # of computed tensors within one graph: each runs all that comes before it
+MOST_READS = 16  # of computed tensors in one step: each has a graph of its own, of all that comes before it
 MOST_NODES, MOST_COMPILES = 500_000, 1000  # before the tapes are dropped; torch_xla keeps 2,048 graphs
 PATIENCE = 4  # steps in a row that take a new way, before that is a finding
 _own_calls: Any = torch._C.DisableTorchFunction
@@ -132,6 +132,8 @@ class Replayer(TorchFunctionMode):
                 raise
             finally:
                 self._step, self._entered, replica.step = None, entered, None
+        if any(UNSEEN in reason for reason in step.reasons):  # whatever did that must never be given a placeholder
+            self.forget()
         replica.stats.replayed += step.replayed
         self._misses[kind] = 0 if step.replayed else misses + 1
         if tries and not step.replayed and misses >= (1 if step.reasons else PATIENCE):  # once may be a set-up
@@ -235,8 +237,8 @@ class Replayer(TorchFunctionMode):
             return None
         finish()
         collective = replica.pending
-        if replica.run_trace():  # what is left was made where the tape could not see
-            step.reasons.append("the step leaves a tensor behind")
+        if replica.run_trace():
+            step.reasons.append(f"the step leaves behind {UNSEEN}")
         else:
             self._variant(step.tape).append(graph)
         replica.pending = collective
