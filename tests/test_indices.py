@@ -36,7 +36,9 @@ def plans(make, items, bs, cores, shuffle, training):
         seeds.seed_all(rank)
         dl = make(items, bs, shuffle, False)
         loaders = Loaders(
-            SimpleNamespace(rank=rank, cores=cores, local_cores=cores, broadcast=broadcast), lambda *args: None, True
+            SimpleNamespace(rank=rank, cores=cores, local_cores=cores, shards=1, broadcast=broadcast),
+            lambda *args: None,
+            True,
         )
         if training:
             with loaders.widened(dl) as wide:

@@ -38,7 +38,16 @@ def test_frozen_groups_stay_frozen_and_thaw(cores):
 
 
 def test_the_signatures_are_fastais_with_keyword_options():
-    options = ["num_cores", "master_cbs", "start_method", "sync_bn", "replay", "fast_images", "steps_per_epoch"]
+    options = [
+        "num_cores",
+        "master_cbs",
+        "start_method",
+        "sync_bn",
+        "replay",
+        "shard",
+        "fast_images",
+        "steps_per_epoch",
+    ]
     for name in [
         "fit",
         "fit_one_cycle",
