@@ -148,7 +148,7 @@ def _cached(fn: types.FunctionType, parameters: dict[str, Any]) -> object:
 _copies: dict[str, dict[int, types.ModuleType]] = {}  # by name and by thread
 _on_disk: dict[str, types.ModuleType | None] = {}
 # Each replica gets its own, as in a process of its own. One may wait for the others while it holds a lock.
-_LOCKS: dict[type, Callable[[], object]] = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_LOCKS: tuple[Callable[[], object], ...] = (threading.Lock, threading.RLock)
 
 
 def _try_import(name: str) -> types.ModuleType | None:
@@ -164,7 +164,8 @@ def _copy_of(name: str, about: dict[str, Any]) -> types.ModuleType:
             _on_disk[name] = _try_import(name)
         copies[thread] = types.ModuleType(name)
         found = getattr(_on_disk[name], "__dict__", {})
-        locks = {key: _LOCKS[type(value)]() for key, value in found.items() if type(value) in _LOCKS}
+        makers = {type(make()): make for make in _LOCKS}
+        locks = {key: makers[type(value)]() for key, value in found.items() if type(value) in makers}
         vars(copies[thread]).update(found | locks | about)
     return copies[thread]
 
