@@ -7,6 +7,8 @@ PARALLEL := --numprocesses 2 --dist worksteal
 BIN := .venv/bin
 UV := $(BIN)/uv --system-certs
 CODE := $(wildcard benchmarks examples fastai_xla nbs tests tools setup.py)
+# The manual's pages, and the site's own files.
+MANUAL := /nbs/(index|api|self_test|guide/|tutorials/|[^/]+\.(md|svg|lua|css|yml|txt)$$)
 METADATA := pyproject.toml settings.ini setup.py Makefile
 # The version of everything in .venv, so that a new release of some dependency cannot break an unchanged checkout.
 LOCK := tools/constraints.txt
@@ -83,7 +85,7 @@ soak: .venv/.dev ## Make many calls in a row, some with faults, and kill 100 res
 
 # One worker, because several Quartos race for their shared cache and fail with "database is locked".
 docs: .venv/.dev ## Build the manual in _docs, and check it and README.md
-	tools/with_quarto.sh $(BIN)/nbdev-docs --n-workers 1 --path-re '/nbs/(index|api|self_test|guide/|tutorials/)'
+	tools/with_quarto.sh $(BIN)/nbdev-docs --n-workers 1 --path-re '$(MANUAL)'
 	tools/with_quarto.sh $(BIN)/python tools/check_docs.py
 
 readme: .venv/.dev ## Generate README.md from nbs/index.ipynb
