@@ -20,7 +20,7 @@ torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"  # the same for scripts and workers
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 # transformers imports torch_xla, which in 2.8 would start a pool of processes that looks like workers left behind.
-os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+os.environ["TORCH_WARM_POOL"] = "0"
 os.environ["STARTED_BY"] = str(os.getpid())
 os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import `helpers`
 # XLA:CPU compiles a small model ten times faster when it does not optimize.
