@@ -22,10 +22,6 @@ from fastai_xla.data.batches import Loaders
 from fastai_xla.util import seeds
 
 # %% ../../nbs/checkpoints/order.ipynb #c318fc41
-def _holders(dl: object) -> dict[str, object]:
-    return shuffles.holders(dl, not sources.source_of(dl).indexed)
-
-
 class Order:
     "Follows the loaders of `learn` through the fits of a run."
 
@@ -34,7 +30,7 @@ class Order:
         self._settings = {  # the numbers that have not changed yet
             (i, *key): value
             for i, dl in enumerate(learn.dls.loaders)
-            for key, value in shuffles.counters(_holders(dl)).items()
+            for key, value in shuffles.counters(sources.order_holders(dl)).items()
             if not key[0] and "epoch" not in key[1] and isinstance(pickle.loads(value), int)
         }
 
@@ -42,7 +38,7 @@ class Order:
         by_loader = []
         for i, dl in enumerate(self.learn.dls.loaders):
             changed = {}
-            for key, value in shuffles.counters(_holders(dl)).items():
+            for key, value in shuffles.counters(sources.order_holders(dl)).items():
                 if self._settings.get((i, *key)) != value:
                     self._settings.pop((i, *key), None)
                     changed[key] = _as_plain(pickle.loads(value))
@@ -52,7 +48,9 @@ class Order:
     def restore(self, state: plain.Encoded) -> None:
         generators, by_loader = plain.decode(state)
         for i, (dl, (changed, texts, steps)) in enumerate(zip(self.learn.dls.loaders, by_loader, strict=False)):
-            shuffles.set_counters(_holders(dl), {key: pickle.dumps(value) for key, value in changed.items()})
+            shuffles.set_counters(
+                sources.order_holders(dl), {key: pickle.dumps(value) for key, value in changed.items()}
+            )
             shuffles.set_text_order(dl, texts)
             for path, name in changed:
                 self._settings.pop((i, path, name), None)

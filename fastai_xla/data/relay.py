@@ -21,7 +21,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
 from fastai_xla.util import trees
-from fastai_xla.util.pickling import Packer, unpacker
+from fastai_xla.util.pickling import pack, unpack
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -35,16 +35,6 @@ class _Hosted(Protocol):
 
 
 B = TypeVar("B", bound=_Hosted)
-
-
-def _pack(value: object) -> list[bytearray]:
-    packer = Packer()
-    packer.dump(value)
-    return [bytearray(buffer) for buffer in packer.packed()]
-
-
-def _unpack(packed: list[bytearray]) -> Any:
-    return unpacker(packed).load()
 
 
 class Relay(Generic[B]):
@@ -98,14 +88,12 @@ class Relay(Generic[B]):
         "Bring the pool to `count` batches, if the stream has as many."
         while len(self.pool) < count and self.readers:
             wanted = -((len(self.pool) - count) // self.readers)
-            offers = self._exchange([_pack(batch.host) for batch in itertools.islice(self.own, wanted)])
-            self.pool += [
-                partial(_unpack, packed) for row in itertools.zip_longest(*offers) for packed in row if packed
-            ]
+            offers = self._exchange([pack(batch.host) for batch in itertools.islice(self.own, wanted)])
+            self.pool += [partial(unpack, packed) for row in itertools.zip_longest(*offers) for packed in row if packed]
             self.readers = sum(len(offer) == wanted for offer in offers)
             if not self.readers:
-                packs = self._exchange(_pack(self.left_over))
-                self.pool += self.collate([item for packed in packs for item in _unpack(packed)])
+                packs = self._exchange(pack(self.left_over))
+                self.pool += self.collate([item for packed in packs for item in unpack(packed)])
 
 
 def _drained(values: list[T]) -> Iterator[T]:

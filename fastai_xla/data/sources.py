@@ -416,13 +416,18 @@ class Job(NamedTuple):
         return trees.remap(lambda t: t[indices.part(len(t), rank, cores)].clone(), batch)
 
 # %% ../../nbs/data/sources.ipynb #58cf201d
+def order_holders(dl: object) -> dict[str, Any]:
+    "The objects whose generators and counters decide the order of `dl`, be it a stream or not."
+    return shuffles.holders(dl, not source_of(dl).indexed)
+
+
 def shuffle_state(dl: object) -> bytes:
     "All that decides the order of the next epoch of `dl`, besides the global generators."
-    counters = shuffles.counters(shuffles.holders(dl, not source_of(dl).indexed))
+    counters = shuffles.counters(order_holders(dl))
     return pickle.dumps((counters, shuffles.text_order(dl)))
 
 
 def set_shuffle_state(dl: object, state: bytes) -> None:
     counters, texts = pickle.loads(state)
-    shuffles.set_counters(shuffles.holders(dl, not source_of(dl).indexed), counters)
+    shuffles.set_counters(order_holders(dl), counters)
     shuffles.set_text_order(dl, texts)

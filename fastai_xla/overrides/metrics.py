@@ -18,7 +18,6 @@ __all__ = []
 # %% ../../nbs/overrides/metrics.ipynb #3dbec6b1
 import functools
 import math
-import pickle
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, SupportsIndex
@@ -34,7 +33,7 @@ from fastai_xla.overrides.losses import has_no_target
 from fastai_xla.overrides.stock import is_known
 from fastai_xla.util import trees
 from fastai_xla.util.objects import names_in
-from fastai_xla.util.pickling import Packer
+from fastai_xla.util.pickling import pack, unpack
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -220,10 +219,7 @@ class Tally:
                 self._score_general(record, _Then(self.learn, iter=position, **record.fields))
 
     def _exchange(self, records: list[StepResult]) -> list[list[StepResult]]:
-        packer = Packer()
-        packer.dump(records)
-        packed = [bytearray(b) for b in packer.packed()]
-        return [pickle.loads(head, buffers=rest) for head, *rest in self.replica.exchange("the predictions", packed)]
+        return list(map(unpack, self.replica.exchange("the predictions", pack(records))))
 
     def _score_own(self, record: StepResult) -> None:
         if (

@@ -122,6 +122,17 @@ def _real_home(cls: type) -> types.ModuleType | None:
 def unpacker(packed: list[Any], cls: type[pickle.Unpickler] = pickle.Unpickler) -> pickle.Unpickler:
     return cls(io.BytesIO(packed[0]), buffers=packed[1:])
 
+
+def pack(value: object) -> list[bytearray]:
+    "`value` in buffers of its own, which plain `pickle` can carry to another core."
+    packer = Packer()
+    packer.dump(value)
+    return [bytearray(buffer) for buffer in packer.packed()]
+
+
+def unpack(packed: list[bytearray]) -> Any:
+    return unpacker(packed).load()
+
 # %% ../../nbs/util/pickling.ipynb #4739105f
 def can_pickle(obj: object, without: tuple[object, ...] = ()) -> bool:
     "Whether `obj` pickles, leaving out the objects in `without`."

@@ -61,7 +61,7 @@ class Stats:
     _shapes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
     def find(self, kind: str, detail: str) -> None:
-        "StepResult a finding, and warn of the first of its kind."
+        "Record a finding, and warn of the first of its kind."
         if kind not in self.findings:
             self.findings[kind] = ADVICE[kind].format(detail)
             if self.warn:
