@@ -229,6 +229,20 @@ def test_the_upload_sends_each_core_its_share_alone():
     assert held <= 1.15 / CORES and 1 <= (after - before) / sum(p.nbytes for p in params(learn.model)) <= 1.15
 
 
+def test_the_shared_memory_gives_up_the_weights_and_keeps_what_is_still_in_use():
+    def look(learn):
+        return os.fstat(learn._xla_step.replica.link.arena).st_blocks * 512, learn.rows.sum(), learn.column.sum()
+
+    learn = learner(
+        CORES, lambda: mlp(nn.Linear(16, 1024), *(nn.Linear(1024, 1024) for _ in "ab"), nn.Linear(1024, 16))
+    )
+    weight = learn.model[2].weight.detach()
+    learn.rows, learn.column = np.ones(2**15), weight.numpy()[:, 0]
+    for _ in range(2):
+        shared, rows, column = learn.xla_run(look, **ON_CORES)
+        assert weight.nbytes < shared < 1.5 * weight.nbytes and (rows, column) == (2**15, learn.column.sum())
+
+
 def test_frozen_weights_are_not_read_back():
     def bytes_read(learn):
         return bytes_moved("InboundData")

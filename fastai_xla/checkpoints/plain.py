@@ -162,5 +162,5 @@ def digest(encoded: Encoded) -> str:
     for t in encoded[1]:
         total.update(f"{t.dtype}{list(t.shape)}".encode())
         if t.numel():
-            total.update(t.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+            total.update(trees.raw_bytes(t))
     return total.hexdigest()

@@ -13,6 +13,7 @@ __all__ = []
 # %% ../../nbs/train/placement.ipynb #237d34a0
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -104,7 +105,8 @@ class Placement:
         def ready(t: Tensor) -> Tensor:
             return trees.plain(t.detach()).to("cpu", torch.float32 if t.dtype == torch.float64 else t.dtype)
 
-        for t, value in zip(moving, replica.upload(list(map(ready, moving))), strict=True):
+        chunks = (zip(chunk, replica.upload(list(map(ready, chunk))), strict=True) for chunk in trees.chunks(moving))
+        for t, value in chain.from_iterable(chunks):
             if isinstance(t, nn.Parameter) or t.dtype == torch.float64:
                 self._origins[id(t)] = t, t.device, t.dtype
             grad = t.grad.to_dense() if t.is_leaf and t.grad is not None else None

@@ -16,11 +16,14 @@ from fastcore.foundation import L
 from torch import Tensor
 
 # %% ../../nbs/util/trees.ipynb #6f6cf15b
+SEQUENCES, SCALARS = (tuple, list, L), frozenset((int, float, bool, str, type(None)))
+
+
 def leaves(tree: object) -> Iterator[Any]:
     "Everything in `tree` that is not a container."
     if isinstance(tree, Tensor):
         yield tree
-    elif isinstance(tree, (tuple, list, L)):
+    elif isinstance(tree, SEQUENCES):
         for child in tree:
             yield from leaves(child)
     elif isinstance(tree, MutableMapping):
@@ -30,20 +33,30 @@ def leaves(tree: object) -> Iterator[Any]:
 
 
 def tensors(tree: object) -> list[Tensor]:
-    return [tree] if isinstance(tree, Tensor) else [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+    if isinstance(tree, Tensor):
+        return [tree]
+    found, waiting = [], [tree]  # every step comes here, and nested generators are slow
+    while waiting:
+        if isinstance(x := waiting.pop(), Tensor):
+            found.append(x)
+        elif isinstance(x, SEQUENCES):
+            waiting += reversed(list(x))
+        elif type(x) not in SCALARS and isinstance(x, MutableMapping):
+            waiting += reversed(list(x.values()))
+    return found
 
 
 def remap(fn: Callable[[Tensor], Any], tree: object) -> Any:
     "A copy of `tree`, in containers of the same types, with `fn` of each tensor."
     if isinstance(tree, Tensor):
         return fn(tree)
-    if isinstance(tree, MutableMapping):
+    if isinstance(tree, SEQUENCES):
+        return getattr(tree, "_make", type(tree))([remap(fn, child) for child in tree])
+    if type(tree) not in SCALARS and isinstance(tree, MutableMapping):
         new = copy.copy(tree)
         for key, child in tree.items():
             new[key] = remap(fn, child)
         return new
-    if isinstance(tree, tuple | list | L):
-        return getattr(tree, "_make", type(tree))([remap(fn, child) for child in tree])
     return tree
 
 
@@ -67,9 +80,29 @@ def like(t: Tensor, model: Tensor) -> Tensor:
     return cast
 
 
+CHUNK = 2**27  # bytes
+
+
+def chunks(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    "`tensors` a few at a time, for work that makes a copy of each on the host."
+    chunk, size = list[Tensor](), 0
+    for t in tensors:
+        if chunk and size + t.nbytes > CHUNK:
+            yield chunk
+            chunk, size = [], 0
+        chunk.append(t)
+        size += t.nbytes
+    if chunk:
+        yield chunk
+
+
+def raw_bytes(t: Tensor) -> memoryview:
+    return plain(t.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
+
+
 def checksum(t: Tensor) -> int:
     "Of the bytes of `t`."
-    return zlib.crc32(plain(t.detach()).cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(raw_bytes(t))
 
 
 def describe(tree: object) -> str:

@@ -175,7 +175,10 @@ class Unpacked:
             listed, self.layouts = pickle.loads(packed[1], buffers=buffers).build()
             reader = _reader(packed[0], buffers, listed)
             call, left_out = reader.load()
-            self.shared: list[Any] = listed + reader.load()
+            # No answer names a storage, and holding one would keep it after its weight has gone to the device.
+            self.shared: list[Any] = [
+                object() if type(x) is torch.UntypedStorage else x for x in listed
+            ] + reader.load()
             listed.clear()  # the reader's class is garbage only to the collector
         self.call: Call = call
         for owner, name, value in left_out:

@@ -31,7 +31,7 @@ import traceback
 import warnings
 from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from multiprocessing.process import BaseProcess
 
 import fastai.callback.progress
@@ -44,7 +44,7 @@ from fastai_xla.train import agreement, loop, shares
 from fastai_xla.util import seeds
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import describe, imports_done
-from fastai_xla.workers.arena import map_slots
+from fastai_xla.workers.arena import emptying, map_slots
 from fastai_xla.workers.board import Board
 from fastai_xla.workers.parcel import Changes, Packed, Unpacked
 from fastai_xla.workers.progress import Output, RemoteBar
@@ -145,16 +145,21 @@ def _run(
     "Run one call. The replica that `answers`, the first on its host, returns the learner's changes and the result."
     process = _set_up_process()
     process.enter(number, around, first_environ)
-    unpacked = Unpacked(map_slots(link.arena, slots))
-    call, learn = unpacked.call, unpacked.call.learn
-    process.patch(call.patches)
-    changes = Changes(unpacked) if answers else None
-    seeds.set_state(around.random)
-    replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for the device, outside a pass
-    agreement.share_weights(learn, replica)
-    explained = functools.partial(shares.explaining_memory, learn, replica)
-    with explained(), changes.frozen.uploading(replica.graphs) if changes else nullcontext():
-        loop.attach(learn, replica, call.options, per_core=True)
+    with ExitStack() as stack:
+        views = map_slots(link.arena, slots)
+        if replica.weights_mesh:
+            stack.enter_context(emptying(link.arena, slots, views))
+        unpacked = Unpacked(views)
+        views.clear()
+        call, learn = unpacked.call, unpacked.call.learn
+        process.patch(call.patches)
+        changes = Changes(unpacked) if answers else None
+        seeds.set_state(around.random)
+        replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for draws outside a pass
+        agreement.share_weights(learn, replica)
+        explained = functools.partial(shares.explaining_memory, learn, replica)
+        with explained(), changes.frozen.uploading(replica.graphs) if changes else nullcontext():
+            loop.attach(learn, replica, call.options, per_core=True)
 
     def answer(final: bool, result: object = None) -> Packed:
         assert changes

@@ -29,13 +29,12 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/workers/weights.ipynb #5078b6a2
 Fetch = Callable[[list[Tensor]], list[Tensor]]
-CHUNK = 2**28  # bytes that are on the host at once, only to be hashed
 
 
 def _digest(t: Tensor) -> tuple[object, ...]:
     t = trees.plain(t.detach())
     t = t.float() if t.dtype == torch.float64 else t  # as the device has it
-    return t.shape, t.dtype, xxhash.xxh3_128_digest(t.contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return t.shape, t.dtype, xxhash.xxh3_128_digest(trees.raw_bytes(t))
 
 
 def identity_of(t: Tensor, graphs: "Graphs") -> tuple[int, int] | None:
@@ -72,15 +71,9 @@ class Frozen:
     def fetch_changed(self, tensors: list[Tensor], fetch: Fetch) -> dict[int, Tensor]:
         "Those of `tensors` that may have changed, on the host, by `id`."
         tensors = [t for t in tensors if not self._is_as_uploaded(t)]
-        chunks, size = [[t for t in tensors if id(t) not in self._digests]], 0
-        for t in tensors:
-            if id(t) in self._digests:
-                if size and size + t.nbytes > CHUNK:
-                    chunks, size = [*chunks, []], 0
-                chunks[-1].append(t)
-                size += t.nbytes
+        trained = [t for t in tensors if id(t) not in self._digests]
         changed = {}
-        for chunk in chunks:
+        for chunk in (trained, *trees.chunks(t for t in tensors if id(t) in self._digests)):
             for t, value in zip(chunk, fetch(chunk), strict=True):
                 if id(t) not in self._digests or _digest(value) != self._digests[id(t)]:
                     changed[id(t)] = value
