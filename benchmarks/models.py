@@ -93,13 +93,13 @@ class Model(NamedTuple):
 
 
 MODELS = {
-    "thin ResNet-18": Model(thin_resnet18, images(8), 8, 160),
-    "transformer": Model(Transformer, lambda n: [torch.randint(100, (n, 16))], 8, 160),
+    "thin ResNet-18": Model(thin_resnet18, images(8), 8, 400),
+    "transformer": Model(Transformer, lambda n: [torch.randint(100, (n, 16))], 8, 400),
     "tabular": Model(
         lambda: TabularModel([(20, 8)] * 4, 8, CLASSES, [200, 100]),
         lambda n: [torch.randint(20, (n, 4)), torch.randn(n, 8)],
         64,
-        320,
+        400,
     ),
     "thin BERT": Model(thin_bert, texts(100), 4, 48),
     "thin Llama with LoRA": Model(thin_llama, texts(CLASSES), 4, 48, (12,)),

@@ -57,6 +57,7 @@ Modules:
 - `fastai_xla.overrides.pretrained`: `save_pretrained` for a model that is on the device.
 - `fastai_xla.overrides.replacing`: All the functions that take the place of PyTorch's on one core.
 - `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
+- `fastai_xla.overrides.schedules`: A schedule's value, without tensors.
 - `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
 - `fastai_xla.overrides.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
@@ -66,11 +67,13 @@ Modules:
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
 - `fastai_xla.replay.arguments`: Put a call's arguments into a form that a graph can take at every step.
-- `fastai_xla.replay.graph`: Make a compiled graph from a traced step, and run it for any step that follows the same tape.
+- `fastai_xla.replay.bundles`: Small tensors that enter and leave a graph as one.
+- `fastai_xla.replay.graph`: Make a compiled graph from a traced step, for any step that follows the same tape.
 - `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from that alone.
 - `fastai_xla.replay.live`: The weights and other state between replayed steps.
 - `fastai_xla.replay.numbers`: Turn an operand that changes from step to step into an input of the graph.
 - `fastai_xla.replay.replayer`: Decide, call by call, whether a step is replayed or traced.
+- `fastai_xla.replay.runner`: Give a compiled graph a step's tensors, and the step its results.
 - `fastai_xla.replay.tape`: The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 - `fastai_xla.replay.unseen`: Bring them to the tape's notice.
 - `fastai_xla.report`: Where the last run's time went, and what to change.

@@ -22,6 +22,11 @@ def usual():
     return nn.Sequential(nn.Flatten(), mlp(nn.BatchNorm1d(16), nn.Dropout(0.3)))
 
 
+def wide(*middle):
+    "Its first weight is too large for a bundle."
+    return nn.Sequential(nn.Linear(64, 80), *middle, nn.Tanh(), nn.Linear(80, 10))
+
+
 def frozen(learn):
     learn.splitter = lambda model: [params(model[1][0]), params(model[1][1:])]
     learn.freeze()
@@ -78,7 +83,7 @@ class Carrying(Module):
     "Adds its last mean, as a recurrent layer carries its state."
 
     def __init__(self):
-        self.last = torch.zeros(16)
+        self.last = torch.zeros(1)
 
     def forward(self, x):
         out = x + self.last
@@ -239,9 +244,11 @@ def test_reading_the_loss_costs_one_read_and_not_the_replay(cores, event):
 
     ours, theirs = keeping(), keeping()
     learner(dls=LONG).fit(2, cbs=theirs)
+    learner(cores, dls=LONG).xla_fit(2, cbs=(quiet := Counts()), num_cores=cores)
     (learn := learner(cores, dls=LONG)).xla_fit(2, cbs=[ours, seen := Counts()], num_cores=cores)
     report = learn.xla_report()
-    assert report.replayed >= report.steps - 3 and 12 * cores <= seen.passes[1].reads <= 16 * cores
+    assert report.replayed >= report.steps - 3
+    assert 12 * cores <= seen.passes[1].reads <= 12 * cores + quiet.passes[1].reads
     if cores == 1 or event != "after_loss":  # there each core still has the loss of its own items
         assert ours.seen == pytest.approx(theirs.seen, abs=1e-5)
 
@@ -291,6 +298,8 @@ CHANGES = {
     "freeze": lambda learn: learn.model[0].bias.requires_grad_(False),
     "weights": lambda learn: learn.model[0].weight.data.mul_(0.5),
     "loss": lambda learn: setattr(learn, "loss_func", LabelSmoothingCrossEntropy()),
+    "state": lambda learn: learn.opt.clear_state(),
+    "other bias": lambda learn: setattr(learn.model[-1], "bias", nn.Parameter(learn.model[-1].bias.detach() * 2)),
     "layer": lambda learn: learn.model.insert(2, nn.Softsign()),
 }
 LAYERS = [nn.Identity, Carrying, hooked]
@@ -301,17 +310,18 @@ OPTIMIZERS = [partial(SGD, mom=0.9), partial(Adam, eps=1e-3), partial(OptimWrapp
 @on(1, 2, full=["2 processes"])
 @settings(max_examples=8, derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=HealthCheck)
 @given(
+    model=st.sampled_from([mlp, wide]),
     layer=st.sampled_from(LAYERS),
     cbs=st.lists(st.sampled_from(CALLBACKS), unique=True, max_size=2),
     opt=st.sampled_from(OPTIMIZERS),
     change=st.sampled_from(sorted(CHANGES)),
     at=st.integers(3, 25),
 )
-def test_any_learner_with_a_change_at_any_step(cores, layer, cbs, opt, change, at):
+def test_any_learner_with_a_change_at_any_step(cores, model, layer, cbs, opt, change, at):
     def make(cores):
         callbacks = [*(cb() for cb in cbs), Switch(change, at)]
         return learner(
-            cores, lambda: mlp(Configured(), layer()), dict(train=16 * BS, valid=8), opt_func=opt, cbs=callbacks
+            cores, lambda: model(Configured(), layer()), dict(train=16 * BS, valid=8), opt_func=opt, cbs=callbacks
         )
 
     assert both(cores, "fit_one_cycle", 2, make=make).xla_report().replayed >= 16
@@ -382,7 +392,7 @@ def test_weights_are_updated_in_place(cores):
 
         def of_first_layer(tensors):
             torch_xla.core.xla_model.wait_device_ops()
-            return sorted(torch_xla._XLAC._unsafe_buffer_pointer(t) for t in tensors if t.shape == (16, 64))
+            return sorted(torch_xla._XLAC._unsafe_buffer_pointer(t) for t in tensors if t.shape == (80, 64))
 
         def run_graph(key, inputs, run=graphs.run_graph):
             before, outputs = of_first_layer(inputs) if learn.training else [], run(key, inputs)
@@ -396,8 +406,8 @@ def test_weights_are_updated_in_place(cores):
             del graphs.run_graph
         return found
 
-    learn = learner(cores, dls=dict(train=4 * BS))
-    learn.dls.train.bs = 8  # or a batch would have the weights' shape
+    learn = learner(cores, wide, dict(train=4 * BS))
+    learn.dls.train.bs = 8
     found = learn.xla_run(addresses, num_cores=cores)
     assert len(found) == 16 // cores and all(len(before) == 3 and after == before for before, after in found)
 
@@ -459,8 +469,8 @@ def test_the_host_works_ahead_of_the_device(cores, case, each_step):
         waits(learn, 8)
         return waits(learn, 32) - waits(learn, 16)
 
-    def wide():
+    def repeating():
         return nn.Sequential(mlp(), Lambda(lambda x: x.repeat(1, 7000)))
 
-    learn = learner(model=wide if case == "large outputs" else mlp, metrics=None)
+    learn = learner(model=repeating if case == "large outputs" else mlp, metrics=None)
     assert learn.xla_run(added_by_16_steps, num_cores=cores, replay=case != "traced") == 16 * each_step

@@ -118,6 +118,8 @@ def test_the_installed_fastai_is_known():
     def find(name):
         owner, _, method = name.partition(".")
         found = getattr(fastai.text.all, owner)
+        if owner == "combine_scheds":
+            return found([1.0], [noop])
         return getattr(found, method) if method else found
 
     assert [name for name in stock.KNOWN if not stock.is_known(find(name))] == []

@@ -10,6 +10,7 @@ round it."""
 __all__ = []
 
 # %% ../../nbs/data/transfer.ipynb #9b8a9b5c
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -39,9 +40,10 @@ class Batch:
     last: bool = False
     on_host: list[Tensor] = field(default_factory=list)  # `tensors`, as they were before the move
 
-    @property
+    @functools.cached_property
     def items(self) -> int:
-        return len(self.tensors[-1]) if self.tensors and self.tensors[-1].ndim else 1
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # it is no call of the step's
+            return len(self.tensors[-1]) if self.tensors and self.tensors[-1].ndim else 1
 
     def on_device(self, subclasses: bool = False) -> Any:
         "The batch that fastai's loader would give, on the device. Converting its images is part of the step."

@@ -30,7 +30,9 @@ from fastai.learner import Recorder
 from fastai.torch_core import find_bs
 from torch import Tensor
 
+from fastai_xla.overrides import stock
 from fastai_xla.overrides.metrics import StepResult, Tally
+from fastai_xla.overrides.schedules import value_at
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -68,7 +70,9 @@ def _record(step: Step, recorder: Recorder) -> None:
     learn = recorder.learn
     if not len(learn.yb) or not step.tally:
         return
-    step.keep(find_bs(learn.yb)).scored = True
+    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # a shape needs no trace
+        items = find_bs(learn.yb)
+    step.keep(items).scored = True
     for metric in step.tally.at_once:
         metric.accumulate(learn)
     if learn.training:
@@ -95,14 +99,20 @@ def _show_progress(step: Step, cb: Callback) -> None:
         return
     state = vars(cb.learn)
     if "smooth_loss" in state:
-        cb.pbar.comment = f"{state['smooth_loss'].item():.4f}"
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # it is on the host
+            cb.pbar.comment = f"{state['smooth_loss'].item():.4f}"
     cb.pbar.total = state["n_iter"]
     cb.pbar.update(state["iter"] + 1)
 
 
 def _schedule(step: Step, cb: Callback) -> None:
     with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # its tensors are the host's, not the tape's
-        cb.before_batch()
+        if not stock.is_known(cb._update_val):
+            cb.before_batch()
+            return
+        opt, position = cb.opt, cb.pct_train
+        for name, schedule in cb.scheds.items():
+            opt.set_hyper(name, value_at(schedule, position))
 
 
 def _stop_on_nan(step: Step, cb: Callback) -> None:

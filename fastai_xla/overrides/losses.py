@@ -26,9 +26,11 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.mixup import MixHandler
 from fastai.losses import BaseLoss, LabelSmoothingCrossEntropy
+from fastai.torch_core import TensorBase
 from torch import Tensor, nn
 
 from fastai_xla.backend.reads import users_line
+from fastai_xla.overrides.stock import is_known
 from fastai_xla.util import trees
 from fastai_xla.util.meetings import OPTIONAL
 
@@ -58,6 +60,32 @@ def is_mean_over_tokens(loss_func: Loss) -> bool:
     known = type(func) in (nn.CrossEntropyLoss, nn.NLLLoss, LabelSmoothingCrossEntropy) or func is F.cross_entropy
     options = [setting(loss_func, *option) for option in (("reduction", "mean"), ("ignore_index", -100))]
     return known and setting(loss_func, "weight") is None and options in (["mean", -100], ["none", -100])
+
+
+def compute(loss_func: Loss, pred: Any, *targets: Any) -> Tensor:
+    "`loss_func(pred, *targets)`. fastai's flat losses would spend most of their time on casts to `TensorBase`."
+    if not (
+        len(targets) == 1 and _is_flat(loss_func) and all(type(t) is Tensor and not vars(t) for t in (pred, *targets))
+    ):
+        return loss_func(pred, *targets)
+    flat: Any = loss_func
+    pred, target = (t.transpose(flat.axis, -1).contiguous() for t in (pred, *targets))
+    dtype = target.dtype
+    if flat.floatify and dtype != torch.float16:
+        target = target.float()
+    elif dtype in (torch.int8, torch.int16, torch.int32):
+        target = target.long()
+    if flat.flatten:
+        pred, target = pred.view(-1, pred.shape[-1]) if flat.is_2d else pred.view(-1), target.view(-1)
+    return torch.as_subclass(flat.func(pred, target), TensorBase)  # type: ignore[attr-defined,no-any-return]
+
+
+def _is_flat(loss_func: Loss) -> bool:
+    "Whether it is fastai's wrapper around a loss of PyTorch's, so that none of the user's code sees its tensors."
+    if not (isinstance(loss_func, BaseLoss) and is_known(type(loss_func).__call__) and is_known(loss_func._contiguous)):
+        return False
+    func = loss_func.func
+    return type(func).__module__ == "torch.nn.modules.loss" and not (func._forward_hooks or func._forward_pre_hooks)
 
 
 def has_no_target(loss_func: Loss, batch: object) -> bool:

@@ -169,6 +169,8 @@ class Tally:
 
     def graph_values(self) -> list[Any]:
         "Trace the metrics that run on the device."
+        if not self.in_graph:
+            return []
         with torch.no_grad():
             return [f(self.learn) for _, f in self.in_graph]
 
@@ -191,10 +193,18 @@ class Tally:
         for record, fields in zip(records, self.replica.fetch([r.fields for r in records]), strict=True):
             record.fields = fields
             if self.training and record.scored:
-                self.recorder.smooth_loss.accumulate(_Then(self.learn, **fields))
+                self._smooth(fields)
                 self.recorder.losses.append(value := self.recorder.smooth_loss.value)
                 vars(self.learn)["smooth_loss"] = value
         self.read += records
+
+    def _smooth(self, fields: dict[str, Any]) -> None:
+        smooth = self.recorder.smooth_loss
+        if not is_known(smooth.accumulate):
+            smooth.accumulate(_Then(self.learn, **fields))
+            return
+        smooth.count += 1
+        smooth.val = torch.lerp(trees.plain(fields["loss"]).detach().mean(), trees.plain(smooth.val), smooth.beta)
 
     def settle(self, until: int) -> None:
         "Give the metrics and `get_preds` the records up to step `until`. All cores call this together."

@@ -16,9 +16,11 @@ __all__ = []
 # %% ../../nbs/overrides/optimizers.ipynb #b98f8ea8
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from fastai import optimizer as stock
@@ -204,10 +206,12 @@ class Update:
         self.opt, self.stages = inner, tuple(map(_function, inner.cbs))
         # Parameters that share a group, a step count and a decay share their numbers.
         self.rows: dict[tuple[int, int, bool], list[tuple[Tensor, State]]] = {}
+        states = dict(zip(map(id, inner.state), inner.state.values(), strict=True))  # a tensor's hash is Python
         for group, params in enumerate(inner.param_lists):
             for p in params:
                 if id(p) in having:
-                    state = inner.state.setdefault(p, {})
+                    state = states.get(id(p))
+                    state = inner.state.setdefault(p, {}) if state is None else state
                     self.rows.setdefault((group, state.get("step", 0), state.get("do_wd", True)), []).append((p, state))
         # State starts as data, not as zeros in the graph, so the first step needs no graph of its own.
         self.names = _kept_by(self.stages)
@@ -232,10 +236,13 @@ class Update:
         return values
 
     def arguments(self, feed: Callable[[Tensor], Tensor]) -> tuple[object, ...]:
-        "Count a step, and give what `apply_update` takes."
+        "Count a step, and give the rest of what `apply_update` takes."
         numbers = self.numbers()
-        flat = feed(torch.tensor([float(x) for values in numbers for x in values], dtype=torch.float32))
-        rows = [[t for p, state in row for t in (p, *map(state.get, self.names))] for row in self.rows.values()]
+        flat = feed(torch.from_numpy(np.array([x for values in numbers for x in values], np.float32)))
+        rows = [
+            [[p for p, _ in row], *([state[name] for _, state in row] for name in self.names)]
+            for row in self.rows.values()
+        ]
         groups = zip(self.lookahead.slow_weights, self.opt.param_lists, strict=True) if self.lookahead else ()
         pairs = [pair for slow, fast in groups for pair in zip(slow, fast, strict=True)]
         return [_ORDER.index(stage) for stage in self.stages], list(map(len, numbers)), flat, rows, pairs
@@ -248,23 +255,48 @@ def _kept_by(stages: Iterable[Callable[..., Any]]) -> list[str]:
     return [name for stage in stages if (name := STAGES[stage][2])]
 
 
+BY_LAYER = (stock.larc_layer_lr, stock.lamb_step)  # the other stages treat each entry by itself
+Halves = list[tuple[Callable[..., Any], list[Tensor]]]
+
+
+def _apply(halves: Halves, names: list[str], p: Tensor, grad: Tensor | None, *kept: Tensor) -> None:
+    state = dict(zip(names, kept, strict=True))
+    for device_half, values in halves:
+        device_half(p, grad, state, *values)
+
+
+def _apply_joined(halves: Halves, names: list[str], weights: list[tuple[Any, ...]]) -> None:
+    "As `_apply` for each of `weights`, with their tensors laid end to end."
+    columns = list(zip(*weights, strict=True))
+    joined = [torch.cat([t.reshape(-1) for t in column]) for column in columns]
+    _apply(halves, names, *joined)
+    for column, whole in zip(columns, joined, strict=True):
+        for t, part in zip(column, whole.split([t.numel() for t in column]), strict=True):  # type: ignore[no-untyped-call]
+            t.copy_(part.view(t.shape))
+
+
 @torch.no_grad()
 def apply_update(
+    is_bundled: Callable[[Tensor], bool],  # Whether a weight shares a buffer, so that one operation serves several
     stages: list[int],  # Their places in `STAGES`
     widths: list[int],  # How many of the numbers each stage takes, row after row
     numbers: Tensor,
-    rows: list[list[Tensor]],  # Each parameter, followed by its state
+    rows: list[list[list[Tensor]]],  # Each row's parameters, followed by each part of their state
     slow_and_fast: list[tuple[Tensor, Tensor]],  # `Lookahead`'s weights
 ) -> None:
     "The device's half of a step."
     flat, names = iter(numbers.unbind()), _kept_by(_ORDER[i] for i in stages)
     groups = ([next(flat) for _ in range(width)] for width in widths)
+    by_layer = any(_ORDER[i] in BY_LAYER for i in stages)
     for row in rows:
-        halves = [(STAGES[_ORDER[i]][1], next(groups)) for i in stages]
-        for start in range(0, len(row), 1 + len(names)):
-            p, state = row[start], dict(zip(names, row[start + 1 : start + 1 + len(names)], strict=False))
-            for device_half, values in halves:
-                device_half(p, p.grad, state, *values)
+        halves, alike = [(STAGES[_ORDER[i]][1], next(groups)) for i in stages], defaultdict(list)
+        for p, *kept in zip(*row, strict=True):
+            if is_bundled(p) and not by_layer and all(t.dtype == p.dtype for t in kept):
+                alike[p.dtype].append((p, p.grad, *kept))
+            else:
+                _apply(halves, names, p, p.grad, *kept)
+        for weights in alike.values():
+            _apply_joined(halves, names, weights)
     alpha, due = next(groups) if slow_and_fast else (numbers, numbers)
     for slow, fast in slow_and_fast:
         slow.addcmul_(fast - slow, alpha)

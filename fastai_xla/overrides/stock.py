@@ -54,6 +54,8 @@ KNOWN: dict[str, str] = {  # from fastai 2.8.8 on
     "debias": "06e65ddc",
     "TrainEvalCallback.after_batch": "1f215a9c",
     "ParamScheduler.before_batch": "695a8640",
+    "ParamScheduler._update_val": "bd761a7b",
+    "combine_scheds.<locals>._inner": "318dfd7e",
     "ParamScheduler.after_batch": "2e7ef02d",
     "LRFinder.before_fit": "b7ec9817",
     "LRFinder.before_batch": "1f519e60",
@@ -81,6 +83,9 @@ KNOWN: dict[str, str] = {  # from fastai 2.8.8 on
     "MixedPrecision.before_step": "0ca1241e",
     "MixedPrecision.after_step": "e537dc51",
     "MixedPrecision.after_fit": "39d793f2",
+    "BaseLoss.__call__": "31cf34d8",
+    "BaseLoss._contiguous": "632d5195",
+    "AvgSmoothLoss.accumulate": "97769df0",
     "AvgLoss.accumulate": "caf5d47e",
     "AvgMetric.accumulate": "0c42549e",
     "LossMetric.accumulate": "8762cadb",
@@ -114,8 +119,15 @@ def is_known(function: object) -> bool:
     return code is not None and name in KNOWN and fingerprint(code) in KNOWN[name].split()
 
 
+@functools.lru_cache(maxsize=256)
+def _methods_known(cls: type) -> list[tuple[str, str]]:
+    start = f"{cls.__name__}."
+    return [
+        (name, name[len(start) :]) for name in KNOWN if name.startswith(start) and cls.__module__.startswith("fastai.")
+    ]
+
+
 def changed_methods(cls: type) -> list[str]:
     "The methods in `KNOWN` that have been changed or replaced in `cls` itself, if that is a class of fastai's."
-    methods = {f"{cls.__name__}.{name}": method for name, method in vars(cls).items()}
-    of_fastai = cls.__module__.startswith("fastai.")
-    return [name for name, method in methods.items() if of_fastai and name in KNOWN and not is_known(method)]
+    members = vars(cls)
+    return [name for name, method in _methods_known(cls) if method in members and not is_known(members[method])]

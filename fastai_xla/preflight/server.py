@@ -33,12 +33,13 @@ from fastai_xla.backend import private
 from fastai_xla.backend.replica import PREFETCH
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Batch, Loaders, Plan, prepare
+from fastai_xla.data.relay import WINDOW
 from fastai_xla.preflight.programs import Program, TracedSteps
 from fastai_xla.preflight.replica import Capturing, SparingDetector
 from fastai_xla.train import loop
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.keeping import KeepingCallback
-from fastai_xla.train.passes import AHEAD, WINDOW, Pass
+from fastai_xla.train.passes import AHEAD, Pass
 from fastai_xla.util import seeds, trees
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import describe, imports_done

@@ -23,6 +23,9 @@ from fastai_xla.util import trees
 MOST_FLOATS = 2**16  # in a result. More is an image or an activation, which the host has no time for
 
 
+NO_TENSOR = frozenset((int, bool, torch.Size, torch.dtype, torch.device))  # what questions about a tensor give
+
+
 def _changes_argument(func: Function, kwargs: Keywords) -> bool:
     name = getattr(func, "__name__", "")
     special = name.startswith("__")
@@ -54,7 +57,7 @@ class _Copy:
 class HostCopies:
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}
-        self._log: list[tuple[Function, Any, list[_Copy], list[_Copy]]] = []
+        self._log: list[tuple[Function, Any, list[Any], list[_Copy]]] = []
         self._done = 0  # calls of the log
 
     def add(self, t: Tensor, value: Tensor) -> None:
@@ -67,25 +70,27 @@ class HostCopies:
 
     def see(self, func: Function, args: Arguments, kwargs: Keywords, result: object) -> None:
         "Take note of a call on the device."
-        first = args[0] if args else None
-        lead = first[0] if type(first) is list and first else first
-        if isinstance(lead, Tensor) and id(lead) not in self._copies and "out" not in kwargs:
+        lead = first = args[0] if args else None
+        if type(first) is list and first:
+            lead = first[0]
+        if id(lead) not in self._copies and "out" not in kwargs and isinstance(lead, Tensor):
             return
-        changes, made = _changes_argument(func, kwargs), trees.tensors(result)
-        if not made and not changes:
+        made = [] if type(result) in NO_TENSOR else trees.tensors(result)
+        if not made and not _changes_argument(func, kwargs):
             return
-        call = args, dict(kwargs)
-        taken = [self._find(t) for t in trees.tensors(call)]
-        large = any(t.is_floating_point() and t.numel() > MOST_FLOATS for t in made)
+        taken = list(map(self._find, trees.tensors([*args, *kwargs.values()])))
+        large = any([t.numel() > MOST_FLOATS and t.is_floating_point() for t in made])
         if None in taken or large:
-            if (changes or large or _may_be_view(func)) and self._find(kwargs.get("out", first)):
-                self._forget_relatives(kwargs.get("out", first))
+            changed = kwargs.get("out", first)
+            if (large or _changes_argument(func, kwargs) or _may_be_view(func)) and self._find(changed):
+                self._forget_relatives(changed)
             return
-        if views := [t for t in made if not self._find(t)]:
-            self._copies.update((id(t), _Copy(t)) for t in views)
+        for t in made:
+            if not self._find(t):
+                self._copies[id(t)] = _Copy(t)
         # The log must not keep device tensors alive, or the graph would have to compute them.
-        blank = trees.remap(lambda _: _NOTHING, call)
-        self._log.append((func, blank, [c for c in taken if c], [self._copies[id(t)] for t in made]))
+        blank = _blank(args), {name: _blank(value) for name, value in kwargs.items()}
+        self._log.append((func, blank, taken, [self._copies[id(t)] for t in made]))
 
     def _forget_relatives(self, t: Tensor) -> None:
         "Forget `t`, and all that a logged call connects it with: any of them may be a view of it."
@@ -119,6 +124,12 @@ class HostCopies:
 
 
 _NOTHING = torch.empty(0)
+
+
+def _blank(argument: object) -> object:
+    if type(argument) is tuple:
+        return tuple([x if type(x) is int else _blank(x) for x in argument])
+    return _NOTHING if isinstance(argument, Tensor) else trees.remap(lambda _: _NOTHING, argument)
 
 
 def _on_cpu(argument: object) -> object:

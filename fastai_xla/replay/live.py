@@ -16,13 +16,14 @@ __all__ = []
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from fastai_xla.replay.bundles import Bundle, form_of, join
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.util.objects import live_tensors
 
@@ -68,7 +69,7 @@ def is_ordinary(t: Tensor) -> bool:
     )
 
 
-@dataclass
+@dataclass(slots=True)
 class _Known:
     tensor: "weakref.ref[Tensor]"
     storage: int
@@ -76,10 +77,15 @@ class _Known:
     newer: Tensor | None = None
 
 
+UPSET, MOST_UPSET = 4, 10  # a bundle that has to be opened or replaced within a pass counts 4, and each run takes 1 off
+
+
 class Live:
     def __init__(self, replica: "Replica") -> None:
         self.replica = replica
         self.needs_sync = True  # something may have been traced outside a tape
+        self.bundle_of: dict[int, Bundle] = {}  # by the id of a member
+        self._upset = 0
         self._by_id: dict[int, _Known] = {}
         self._by_storage: dict[int, int] = {}
 
@@ -96,13 +102,19 @@ class Live:
         self._by_id[key] = _Known(weakref.ref(t, lambda _: self._forget(key)), storage, kind := kind_of(t))
         return kind
 
+    def known_kinds(self, ids: Iterable[int]) -> list[Kind] | None:
+        "Of the tensors with these `ids`, if all are known."
+        found = list(map(self._by_id.get, ids))
+        return [known.kind for known in found if known] if all(found) else None
+
     def _forget(self, key: int) -> _Known | None:
         if known := self._by_id.pop(key, None):
             del self._by_storage[known.storage]
         return known
 
-    def values(self, tensors: dict[int, Tensor]) -> dict[int | None, Tensor]:
-        "The newest value of each of `tensors`."
+    def values(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+        "The newest value of each of `tensors`, in a buffer of its own."
+        self._spread(list(map(id, tensors.values())), upsets=True)
         known = self._by_id
         return {key: t if (newer := known[id(t)].newer) is None else newer for key, t in tensors.items()}
 
@@ -112,12 +124,13 @@ class Live:
     def expose(self, tensors: Iterable[Tensor]) -> None:
         "Bring `tensors`, and whatever they are views of, up to date."
         if self._by_id:
-            self._write([self._by_storage.get(storage_of(t), 0) for t in tensors if is_ordinary(t)])
+            self._write([self._by_storage.get(storage_of(t), 0) for t in tensors if is_ordinary(t)], upsets=True)
 
     def write_back(self) -> None:
-        self._write(list(self._by_id))
+        self._write(list(self._by_id), upsets=False)
 
-    def _write(self, keys: list[int]) -> None:
+    def _write(self, keys: list[int], upsets: bool) -> None:
+        self._spread(keys, upsets)
         found = [known for key in keys if (known := self._by_id.get(key)) and known.newer is not None]
         if found:
             self.needs_sync = True
@@ -129,6 +142,60 @@ class Live:
                     known.newer = None
         for key in keys:
             self._forget(key)
+
+    # Bundles
+
+    @property
+    def bundles_pay(self) -> bool:
+        "Once they have not, they are not tried again."
+        return self._upset <= MOST_UPSET
+
+    def note_run(self) -> None:
+        if self._upset and self.bundles_pay:
+            self._upset -= 1
+
+    def stop_bundling(self) -> None:
+        self._upset = MOST_UPSET + 1
+        self.dissolve(self.bundle_of.values())
+
+    def gather(self, bundle: Bundle) -> bool:
+        "Give `bundle` its value, or dissolve it if its members are no longer what they were."
+        members = bundle.members
+        if members and bundle.value is None:
+            try:
+                for t in members:
+                    self.kind(t)
+            except Unreplayable:
+                members = []
+            if list(map(form_of, members)) != bundle.forms:
+                self.dissolve([bundle])
+                return False
+            newest = self.values(dict(enumerate(members)))
+            (bundle.value,) = self.replica.upload([join(self.replica.download(list(newest.values())))])
+            self.bundle_of.update(dict.fromkeys(bundle.spans, bundle))
+        return bool(members)
+
+    def _spread(self, keys: Collection[int], upsets: bool) -> None:
+        "Give back their own values to the tensors with these ids, and to all that are bundled with them."
+        for bundle in dict.fromkeys(filter(None, map(self.bundle_of.get, keys))):
+            with uninterrupted(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+                if bundle.value is not None and bundle.is_newer:
+                    (flat,) = self.replica.download([bundle.value])
+                    values = self.replica.upload([bundle.cut(flat, t) for t in bundle.members])
+                    for t, value in zip(bundle.members, values, strict=True):
+                        self.renew(t, value)
+                    self._upset += UPSET * upsets
+                bundle.value, bundle.is_newer = None, False
+
+    def dissolve(self, bundles: Iterable[Bundle], upsets: bool = False) -> None:
+        "No graph that takes one of `bundles` can run again."
+        for bundle in [bundle for bundle in dict.fromkeys(bundles) if bundle.members]:
+            self._spread(bundle.spans, upsets=False)
+            for key in bundle.spans:
+                self.bundle_of.pop(key, None)
+            bundle.members, bundle.spans, self._upset = [], {}, self._upset + UPSET * upsets
+
+    # Buffers
 
     def separate(self, tensors: list[Tensor]) -> None:
         "Give each of `tensors` a buffer of its own."

@@ -23,7 +23,7 @@ __all__ = []
 
 # %% ../../nbs/replay/replayer.ipynb #125e1885
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -34,10 +34,12 @@ from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, name_of, names_device, users_line
 from fastai_xla.replay import arguments, numbers, unseen
-from fastai_xla.replay.graph import Graph, GraphBuilder, Runner
+from fastai_xla.replay.bundles import Bundle
+from fastai_xla.replay.graph import Graph, GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
-from fastai_xla.replay.tape import Constants, Node, Tape, involves_device, rebuild
+from fastai_xla.replay.runner import Runner
+from fastai_xla.replay.tape import Constants, Node, Start, Tape, involves_device, rebuild
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -92,6 +94,8 @@ class Replayer(TorchFunctionMode):
         self._as_subclass = unseen.install(replica.graphs.unseen_calls)
         self.replica, self.trace, self.live = replica, trace, Live(replica)
         self.rewrites: dict[Function, Function] = {}
+        self._residents: list[Tensor] = []
+        self.bundling = False  # new graphs of training steps take the small state in bundles
         self.note_read: Callable[[Function], None] = lambda func: None
         self._runner, self._misses = Runner(replica, self.live), Counter[Hashable]()
         self._step: _Progress | None = None
@@ -100,10 +104,16 @@ class Replayer(TorchFunctionMode):
 
     def forget(self) -> None:
         "Drop the tapes and their graphs."
+        self.live.dissolve(self.live.bundle_of.values())
         self._constants = Constants()
-        self._roots: dict[Hashable, Node] = {}
+        self._start: tuple[Start, dict[Hashable, Node]] | None = None
+        self._roots: dict[Hashable, dict[Hashable, Node]] = {}  # by the residents' kinds, then by PyTorch's settings
         self._graphs: dict[tuple[Node, Hashable], list[Graph]] = {}
         self._nodes, self._compiles = 0, self.replica.compiles
+
+    def expect(self, residents: list[Tensor]) -> None:
+        "Name the tensors that most steps will use, such as the weights. A tape then need not look at each again."
+        self._residents, self._start = residents, None
 
     # A step
 
@@ -166,6 +176,8 @@ class Replayer(TorchFunctionMode):
         with _own_calls():
             if not on_tape:
                 live.write_back()
+            if not live.bundles_pay:
+                live.stop_bundling()
             self._sync()
             if on_tape and step.overwrite and not self._separated and replica.graphs.updates_in_place():
                 self._separated = True
@@ -174,10 +186,23 @@ class Replayer(TorchFunctionMode):
                 self._sync()
         step.seed += 1
         if on_tape:
-            setting = replica.cores, replica.graphs.precision(), torch.get_default_dtype(), step.overwrite
-            step.tape = Tape(self._roots.setdefault(setting, Node()), live, self._constants)
+            with _own_calls():
+                step.tape = self._new_tape()
         else:
             replica.seed(step.seed)
+
+    def _new_tape(self) -> Tape:
+        replica = self.replica
+        if not self._start or not self._start[0].is_current():
+            start = Start(self._residents, self.live, self._constants)
+            self._start = start, self._roots.setdefault(tuple(start.kinds), {})
+        start, roots = self._start
+        setting = replica.cores, replica.graphs.precision(), torch.get_default_dtype(), self._progress.overwrite
+        try:
+            return Tape(roots.get(setting) or roots.setdefault(setting, Node()), start)
+        except Unreplayable:  # of a gradient. If the step comes to it, the reason will have a place
+            self.expect([])
+            return self._new_tape()
 
     def _sync(self) -> None:
         if self.live.needs_sync:
@@ -196,7 +221,7 @@ class Replayer(TorchFunctionMode):
             graph = self._known_graph() if self.is_following else None
             if not (graph and replica.agree_to_replay(graph.hash)):
                 self.leave_tape()
-                graph = self._new_graph()
+                graph = self._new_graph(may_bundle=self.bundling and step.overwrite)
             tape, step.tape = step.tape, None
             if graph and tape:
                 collective, replica.pending = replica.pending, False
@@ -221,28 +246,39 @@ class Replayer(TorchFunctionMode):
         assert tape
         if not tape.path:
             return Graph(b"", [], [], [], slice(0), True)
-        kept = tape.kept().keys()
-        return next((graph for graph in self._variant(tape) if not kept - graph.outputs), None)
+        kept, graphs = tape.kept().keys(), self._variant(tape)
+        for graph in [graph for graph in graphs if not kept - graph.outputs]:
+            if graph.suits(tape, self.live):
+                return graph
+            graphs[:] = [other for other in graphs if other is not graph]
+        return None
 
-    def _new_graph(self) -> Graph | None:
-        step, replica, graph = self._progress, self.replica, None
+    def _new_graph(self, may_bundle: bool) -> Graph | None:
+        step, replica, graph, bundles = self._progress, self.replica, None, []
         if step.tape and step.builder:
             try:
                 graph, finish = step.builder.for_step(step.overwrite)
+                bundles = step.builder.bundles() if may_bundle and self.live.bundles_pay else []
             except Unreplayable as reason:
                 step.reasons.append(str(reason))
         step.stop_recording()
         if not replica.agree_to_run(graph.hash if graph else None) or not graph or not step.tape:
             step.reasons += ["the cores traced different graphs"] * bool(graph)
             return None
-        finish()
-        collective = replica.pending
+        collective, forms = replica.pending, [bundle.forms for bundle in bundles]
+        if collective and may_bundle and any(theirs != forms for theirs in replica.exchange("a new graph", forms)):
+            self.live.stop_bundling()  # threads must run one executable
+            bundles = []
+        finish(not bundles)
         if replica.run_trace():
             step.reasons.append(f"the step leaves behind {UNSEEN}")
-        else:
+        elif not bundles:
             self._variant(step.tape).append(graph)
         replica.pending = collective
-        return graph
+        if not bundles:
+            return graph
+        self.leave_tape(bundles)
+        return self._new_graph(may_bundle=False)
 
     # Changes of state
 
@@ -250,8 +286,13 @@ class Replayer(TorchFunctionMode):
     def is_following(self) -> bool:
         return bool(self._step and self._step.tape and not self._step.builder)
 
-    def leave_tape(self) -> None:
-        "Trace the calls that the step has followed, and go on recording."
+    def is_bundled(self, t: Tensor) -> bool:
+        "Whether the trace under way has cut `t` out of a bundle."
+        builder = self._step and self._step.builder
+        return any(id(t) in bundle.spans for bundle in builder.bundled) if builder else False
+
+    def leave_tape(self, bundles: Sequence[Bundle] = ()) -> None:
+        "Trace the calls that the step has followed, with inputs out of `bundles`, and go on recording."
         if not self.is_following:
             return
         step, replica, live = self._progress, self.replica, self.live
@@ -268,6 +309,7 @@ class Replayer(TorchFunctionMode):
                 for t in tape.inputs.values():
                     live.kind(t)
                 builder.note_inputs()
+                builder.take_from(bundles)
             except Unreplayable as reason:
                 self.give_up(f"the step {reason}")
             values = dict(tape.inputs)
@@ -307,7 +349,8 @@ class Replayer(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: Iterable[type], args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
-        if not self._step:
+        step = self._step
+        if not step:
             return func(*args, **(kwargs or {}))
         if types and not PLAIN.issuperset(types) and torch._C._is_torch_function_enabled():
             return NotImplemented  # the subclass's own Python runs, and comes back here for the plain call
@@ -322,7 +365,14 @@ class Replayer(TorchFunctionMode):
         return self._call(func, args, kwargs or {})
 
     def _call(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
-        step, name = self._progress, getattr(func, "__name__", "")
+        step = self._step
+        assert step
+        tape = step.tape
+        node = tape.node.usual if tape and not step.builder else None
+        if tape and node and node.signature and node.signature[0] == func and tape.repeats(node, args, kwargs):
+            step.copies.see(func, args, kwargs, result := tape.answer(node.result))  # most calls end here
+            return result
+        name = getattr(func, "__name__", "")
         if name in READS and is_read(func, args, kwargs):
             return self._read(func, args, kwargs)
         if func is unseen.out_of_sight:
@@ -345,18 +395,17 @@ class Replayer(TorchFunctionMode):
 
     def _on_tape(self, tape: Tape, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         number, bare, named = numbers.take_out(func, args, kwargs) if func in numbers.OPERANDS else (None, args, kwargs)
-        described, options = tape.describe_all(bare), (*named, *tape.describe_all(named.values())) if named else ()
-        autocast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
-        key = func, described, options, torch.is_grad_enabled(), autocast, tuple(tape.new_inputs)
+        key = *tape.signature(func, bare, named), tuple(tape.new_inputs)
         step, node = self._progress, tape.node.children.get(key)
         if node and not step.builder:
             tape.new_inputs.clear()
+            tape.node.usual = node
             tape.advance(node, number)
             self.replica.pending |= node.collective
             result = tape.answer(node.result)
         else:
             unusual, tape.unusual = tape.unusual, []
-            if func is not _fed and not involves_device((described, options)):
+            if func is not _fed and not involves_device(key[1:3]):
                 return func(*args, **kwargs)
             if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
                 return self._call(Tensor.to, (func(*args, **{**kwargs, "device": "cpu"}), self.replica.device), {})
@@ -367,7 +416,8 @@ class Replayer(TorchFunctionMode):
                     raise Unreplayable(f"is given a {type(tape.unusual[0]).__name__}")
                 return self._call(func, args, kwargs)
             tape.new_inputs.clear()
-            result = self._record(tape, node or Node(key, number=number), number, bare, named)
+            node = node or Node(key, number=number, signature=None if key[-1] else tape.signature(func, args, kwargs))
+            result = self._record(tape, node, number, bare, named)
         if func is not _fed:
             step.copies.see(func, args, kwargs, result)
         return result
@@ -395,6 +445,7 @@ class Replayer(TorchFunctionMode):
                 self.give_up(f"`{name_of(func)}` {reason} at {users_line()}")
             else:
                 parent.children[node.key] = node
+                node.signature = None if node.collective else node.signature
                 self._nodes += 1
         elif step.tape:  # the call had to run the graph first, and the next tape has missed it
             self.give_up(f"`{name_of(func)}` has to wait for the other cores at {users_line()}")
@@ -461,6 +512,7 @@ class Replayer(TorchFunctionMode):
                 raise Unreplayable("needs a tensor's value on the host")
             graphs.append(step.builder.for_read(slot, t))
         self.note_read(func)
+        tape.read.update(graphs[0].loose)
         return self._runner.read(graphs[0], tape, step.seed, step.builder.before if step.builder else {})
 
 

@@ -3,7 +3,8 @@
 Each call that involves the device is a `Node`, found from the one before by the call's *key*: the function, its arguments
 with each tensor reduced to a numbered `Slot`, the shape, type and flags of tensors that it is the first to use, and the
 state of autograd and autocast. Steps that begin alike share their first nodes, so the tapes form a tree. Two steps that
-reach the same node have made the same calls, and PyTorch would have traced the same graph for both.
+reach the same node have made the same calls, and PyTorch would have traced the same graph for both. The model's own
+tensors have the first slots of every tape, and their kinds choose the tree.
 
 A step that follows a tape computes nothing. Each call gives *placeholders*: tensors on the `meta` device, which hold no
 data, so that code which got round the tape fails and cannot compute with a wrong value. When values are needed after all,
@@ -18,8 +19,10 @@ __all__ = []
 import functools
 import sys
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -27,7 +30,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import names_device
-from fastai_xla.replay.live import Live, Unreplayable
+from fastai_xla.replay.live import Kind, Live, Unreplayable
 
 # %% ../../nbs/replay/tape.ipynb #f41a7116
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,7 @@ class Slot:
     index: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Made:
     "A tensor that a call returned."
 
@@ -45,11 +48,8 @@ class Made:
     cls: type[Tensor]
     template: Tensor
 
-    def placeholder(self) -> Tensor:
-        return self.template.data if self.cls is Tensor else Tensor._make_subclass(self.cls, self.template)
 
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Node:
     "One call, made after all those on the way to it."
 
@@ -59,6 +59,15 @@ class Node:
     varies: bool = False  # that operand has had another value
     collective: bool = False
     children: dict[Hashable, "Node"] = field(default_factory=dict)
+    usual: "Node | None" = None  # the child that was taken last
+    signature: Any = None  # of a call that is sure to have its key and its number
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    "A sequence that a call returned, and that can be given again as it is."
+
+    value: tuple[object, ...]
 
 
 class Value:
@@ -71,21 +80,33 @@ class _Slots(dict[int, Slot]):
 
 
 class Constants:
+    "The immutable arguments that layers pass at every step, by `id`."
+
     MOST = 2000
 
     def __init__(self) -> None:
-        self.parts: dict[int, Hashable] = {}  # by id
+        self._parts: dict[int, Hashable] = {}
         self._held: list[object] = []
+        self._checked = 0
 
     def add(self, x: object, part: Hashable) -> None:
-        if len(self._held) < self.MOST and id(x) not in self.parts:
+        if len(self._held) < self.MOST and id(x) not in self._parts:
             self._held.append(x)
-            self.parts[id(x)] = part
+            self._parts[id(x)] = part
+
+    def parts(self) -> dict[int, Hashable]:
+        "Without those that were made for one call."
+        if self._checked != len(self._held):
+            counts = list(map(sys.getrefcount, self._held))
+            self._held = [x for x, count in zip(self._held, counts, strict=True) if count > _UNHELD]
+            self._parts, self._checked = {id(x): self._parts[id(x)] for x in self._held}, len(self._held)
+        return self._parts
 
 
 SLOTS = _Slots()
 VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
+_OTHER_VALUES = np.generic, type
 (_UNHELD,) = map(sys.getrefcount, [object()])
 
 
@@ -96,6 +117,12 @@ def involves_device(part: object) -> bool:
     return type(part) is Slot or names_device(part, "xla")
 
 
+def _slots_in(part: object) -> list[int]:
+    if type(part) is tuple:
+        return [index for inner in part for index in _slots_in(inner)]
+    return [part.index] if type(part) is Slot else []
+
+
 _swap = torch._C._swap_tensor_impl  # as it is before `unseen` wraps it
 
 
@@ -104,29 +131,51 @@ def swap(t: Tensor, other: Tensor) -> None:
     _swap(t, other)
 
 
+_grad = attrgetter("grad")
+
+
 def template_of(t: Tensor) -> Tensor:
     return torch.empty(t.shape, dtype=t.dtype, device="meta")
 
 # %% ../../nbs/replay/tape.ipynb #a8c599f9
+class Start:
+    "What tapes have before their first call: those `residents` that can be inputs, and the constants."
+
+    def __init__(self, residents: list[Tensor], live: Live, constants: Constants) -> None:
+        self.live, self.constants, self.held, self.kinds = live, constants, list[Tensor](), list[Kind]()
+        for t in residents:
+            with suppress(Unreplayable):  # it matters only to a step that uses it
+                self.kinds.append(live.kind(t))
+                self.held.append(t)
+        self.inputs = dict(enumerate(self.held))
+        self.parts: dict[int, Hashable] = {id(t): SLOTS[index] for index, t in self.inputs.items()}
+
+    def is_current(self) -> bool:
+        return self.live.known_kinds(self.parts) == self.kinds
+
+
 class Tape:
     """One step's way through the tree that starts at `root`, up to the point where its graph runs.
 
     Arguments are looked up by `id`, which is quick. So a tape holds whatever it has an `id` of, until `let_go`.
-    `constants`, which all tapes share, has the immutable arguments that layers pass at every step.
     """
 
-    def __init__(self, root: Node, live: Live, constants: Constants) -> None:
-        self.node, self.live, self.path, self.constants = root, live, list[Node](), constants
-        self.inputs: dict[int, Tensor] = {}  # by slot, the device tensors from outside the step
+    def __init__(self, root: Node, start: Start) -> None:
+        self.node, self.live, self.path, self.constants = root, start.live, list[Node](), start.constants
+        self.inputs = start.inputs.copy()  # by slot, the device tensors from outside the step
         self.fed: dict[int, Tensor] = {}  # and the CPU tensors that it sends to the device
         self.grads: dict[int, int] = {}  # the slots of the inputs' gradients, at the start
+        self.read: set[int] = set()  # the inputs that the graphs of its reads take
         self.numbers: dict[float, int] = {}  # the operands that vary, each value once
         self.pattern: dict[int, int] = {}  # which of them the call at each position takes
         self.unusual: list[object] = []  # the arguments that a key could not hold
         self.new_inputs: list[Hashable] = []  # what the next key is to say of them
-        self._held: list[Tensor] | None = []  # by slot
+        self._held: list[Tensor] | None = start.held.copy()  # by slot
         self._refs: list[weakref.ref[Tensor]] = []  # by slot, after `let_go`
-        self._parts: dict[int, Hashable] = dict(constants.parts)  # by id
+        self._parts = start.parts | start.constants.parts()  # by id
+        for index, grad in enumerate(map(_grad, start.held)):
+            if grad is not None:
+                self._take_grad(index, grad)
 
     # Tensors
 
@@ -174,34 +223,59 @@ class Tape:
             return {i: self._held[i] for i, count in counts if count > _UNHELD and i not in self.inputs}
         return {i: t for i in range(len(self._refs)) if i not in self.inputs and (t := self.tensor(i)) is not None}
 
+    def inputs_in_order(self) -> list[int]:
+        "Their slots, beginning with those of the call that has the most: the optimizer's, if there is one."
+        most = max((_slots_in(node.key[1:3]) for node in reversed(self.path)), key=len, default=[])
+        return [slot for slot in dict.fromkeys((*most, *self.inputs)) if slot in self.inputs]
+
     def _take_input(self, t: Tensor) -> Slot:
         kind, index = self.live.kind(t), self.add(t)
         self.inputs[index] = t
         self.new_inputs.append(kind)
         if (grad := t.grad) is not None:
-            self.grads[index] = self.describe(grad).index
-            self.new_inputs.append((index, self.grads[index]))
+            self._take_grad(index, grad)
         return SLOTS[index]
+
+    def _take_grad(self, index: int, grad: Tensor) -> None:
+        self.grads[index] = self.describe(grad).index
+        self.new_inputs.append((index, self.grads[index]))
+
+    def _take_all(self, tensors: list[Any]) -> None:
+        "Take `tensors` at one go, if all are new inputs of a known kind and have no gradient, as an optimizer's state."
+        ids, held = list(map(id, tensors)), self._held
+        kinds = self.live.known_kinds(ids)
+        if held is None or not kinds or len(set(ids).difference(self._parts)) < len(ids):
+            return
+        if all([grad is None for grad in map(_grad, tensors)]):
+            indexes = range(len(held), len(held) + len(ids))
+            held += tensors
+            self._parts.update(zip(ids, map(SLOTS.__getitem__, indexes), strict=True))
+            self.inputs.update(zip(indexes, tensors, strict=True))
+            self.new_inputs += kinds
 
     # Calls
 
-    def describe_all(self, arguments: Iterable[Any]) -> tuple[Any, ...]:
-        known = self._parts.get
-        return tuple([known(id(x)) or self.describe(x) for x in arguments])
+    def describe_all(self, arguments: Collection[Any]) -> tuple[Any, ...]:
+        parts = tuple(map(self._parts.get, map(id, arguments)))
+        if all(parts):
+            return parts
+        return tuple([part or self.describe(x) for part, x in zip(parts, arguments)])  # noqa: B905
 
     def describe(self, x: Any) -> Any:
         "The argument `x` as part of a key."
         part: Any = self._parts.get(id(x))
         if part:
             return part
+        cls = type(x)
+        if cls is slice:
+            return slice, *self.describe_all((x.start, x.stop, x.step))
         if isinstance(x, Tensor) and not x.is_cpu:
             return self._take_input(x)
-        cls = type(x)
-        if cls in VALUES or isinstance(x, np.generic | type):
+        if cls in VALUES or isinstance(x, _OTHER_VALUES):
             part = Value, cls, x if x == x else None  # NaN is not equal to itself
-        elif cls is slice:
-            return slice, *self.describe_all((x.start, x.stop, x.step))
         elif isinstance(x, list):
+            if len(x) > 1 and id(x[0]) not in self._parts:
+                self._take_all(x)
             return list, *self.describe_all(x)
         elif isinstance(x, tuple):
             part = torch.Size if cls is torch.Size else tuple, *self.describe_all(x)
@@ -214,10 +288,25 @@ class Tape:
             self.constants.add(x, part)
         return part
 
+    def signature(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+        "A call, and the state of autograd and autocast."
+        autocast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
+        described, options = self.describe_all(args), (*kwargs, *self.describe_all(kwargs.values())) if kwargs else ()
+        return func, described, options, torch.is_grad_enabled(), autocast
+
+    def repeats(self, node: Node, args: Collection[Any], kwargs: Mapping[str, Any]) -> bool:
+        "Go on to `node`, if a call of its function has its signature and takes no new input."
+        if self.signature(node.signature[0], args, kwargs) != node.signature or self.new_inputs:
+            return False
+        self.node = node
+        self.path.append(node)
+        return True
+
     def advance(self, node: Node, number: float | None) -> None:
         if number is not None:
             node.varies |= number != node.number
             if node.varies:
+                node.signature = None
                 self.pattern[len(self.path)] = self.numbers.setdefault(number, len(self.numbers))
         self.node = node
         self.path.append(node)
@@ -229,6 +318,8 @@ class Tape:
             return Made(self.add(result) if index is None else index, type(result), template_of(result))
         if isinstance(result, ANSWERS):
             return result
+        if type(result) is tuple and all(isinstance(part, ANSWERS) for part in result):
+            return Answer(result)
         if isinstance(result, tuple | list):
             return type(result)([self.note(part) for part in result])
         raise Unreplayable(f"gives a {type(result).__name__} on the host")
@@ -236,9 +327,15 @@ class Tape:
     def answer(self, result: Any) -> Any:
         "What a call returns to a step that follows the tape."
         if type(result) is Made:
-            if (t := self.tensor(result.index)) is None:
-                self.add(t := result.placeholder())
-            return t
+            held, index = self._held, result.index
+            assert held is not None
+            if index == len(held):
+                t = result.template.data if result.cls is Tensor else Tensor._make_subclass(result.cls, result.template)
+                held.append(t)
+                self._parts[id(t)] = SLOTS[index]
+            return held[index]
+        if type(result) is Answer:
+            return result.value
         if isinstance(result, ANSWERS):
             return result
         return type(result)([self.answer(part) for part in result])
@@ -252,7 +349,7 @@ class Tape:
                 else:
                     swap(t, real)
                 values[result.index] = t
-        elif not isinstance(result, ANSWERS):
+        elif not isinstance(result, (Answer, *ANSWERS)):
             for part, real_part in zip(result, real, strict=True):
                 self.fill(part, real_part, values)
 

@@ -11,6 +11,9 @@ device such gradients are dropped, so that a step need not write them, and `zero
 __all__ = []
 
 # %% ../../nbs/train/gradients.ipynb #0d043511
+from itertools import chain
+from typing import Any
+
 import torch
 from fastai.learner import Learner
 from torch import Tensor
@@ -51,7 +54,13 @@ class Gradients:
             optimizers.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
 
     def _of_optimizer(self) -> list[Tensor]:
-        return [p for group in self.learn.opt.param_lists for p in group] if self.learn.opt else []
+        return list(chain.from_iterable(self.learn.opt.param_lists)) if self.learn.opt else []
+
+    def _all(self) -> list[Tensor]:
+        if self.replica.cores > 1:  # a callback may have added a weight, whose gradient is to be averaged too
+            self._of_model = list(self.learn.model.parameters())
+        params = self._of_model + self._of_optimizer()
+        return list(dict(zip(map(id, params), params, strict=True)).values())
 
     def sum_over_cores(self, loss: Tensor, weight: float) -> Tensor:
         return self.replayer.call(self._sum, loss, weight)
@@ -63,13 +72,10 @@ class Gradients:
 
     def average(self) -> None:
         "Leave each gradient averaged over the cores, and one of zeros where fastai would have that."
-        call, replica = self.replayer.call, self.replica
-        params = list({id(p): p for p in (*self._of_model, *self._of_optimizer())}.values())
+        call, replica, params, zeroed = self.replayer.call, self.replica, self._all(), self.zeroed
         having, trained = set(call(_having, params)), call(_trained, params)
-        wanted = having | {i for i, p in enumerate(params) if id(p) in self.zeroed}
-        if any(
-            id(params[i]) not in self.zeroed for i in trained
-        ):  # a layer that one core skipped still needs its place
+        wanted = having.union([i for i, key in enumerate(map(id, params)) if key in zeroed])
+        if any([id(params[i]) not in zeroed for i in trained]):  # a layer that one core skipped still needs its place
             wanted = set().union(*replica.exchange("the backward pass", wanted))
         if missing := wanted - having:
             call(_fill, [params[i] for i in sorted(missing)])
@@ -101,7 +107,10 @@ class Gradients:
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
             update = optimizers.Update(self.learn.opt, having | set(map(id, missing)), self.replica.upload)
             arguments = update.arguments(replayer.feed)
-        replayer.call(optimizers.apply_update, *arguments)
+        replayer.call(self._update, *arguments)
+
+    def _update(self, *arguments: Any) -> None:
+        optimizers.apply_update(self.replayer.is_bundled, *arguments)
 
     def clear(self) -> None:
         opt, params = self.learn.opt, self._of_optimizer()

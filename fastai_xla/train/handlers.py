@@ -19,6 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_xla.util.objects import names_in
+
 # %% ../../nbs/train/handlers.ipynb #75bae512
 STEP_FIELDS = {"xb", "yb", "pred", "loss", "loss_grad"}
 EFFECTS = (
@@ -46,6 +48,13 @@ def _instructions(code: CodeType) -> list[dis.Instruction]:
 def attributes_read(function: object) -> set[str]:
     ops = _instructions(function.__code__) if isinstance(function, FunctionType) else []
     return {op.argval for op in ops if op.opname == "LOAD_ATTR"}
+
+
+def names_weights(cb: object) -> bool:
+    "Whether a method of `cb` looks as if it used the weights. A wrong answer costs time, and nothing else."
+    own = [cls for cls in type(cb).__mro__ if not cls.__module__.startswith(("fastai.", "fastcore."))]
+    methods = [m for holder in (cb, *own) for m in vars(holder).values() if isinstance(m, FunctionType)]
+    return any({"model", "parameters", "all_params"} & set(names_in(method.__code__)) for method in methods)
 
 
 def _is_harmless(value: object) -> bool:

@@ -30,6 +30,7 @@ from fastai.learner import Learner, Metric, Recorder
 
 from fastai_xla.data import indices, padding, sources
 from fastai_xla.data.batches import Batch, Loaders, Padder, Plan
+from fastai_xla.data.relay import WINDOW
 from fastai_xla.overrides import losses, text
 from fastai_xla.overrides.metrics import Split, Tally, needs_whole_run
 from fastai_xla.train.agreement import end_pass
@@ -82,7 +83,7 @@ def reasons_not_to_split(step: Step, metrics: list[Metric]) -> list[str]:
     return reasons
 
 # %% ../../nbs/train/passes.ipynb #b5530de9
-WINDOW, AHEAD = 8, 4  # steps
+AHEAD = 4  # steps
 
 
 class Pass:

@@ -37,6 +37,7 @@ from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
+from fastai_xla.train.handlers import names_weights
 from fastai_xla.train.placement import Placement
 from fastai_xla.util import trees
 
@@ -110,7 +111,7 @@ class Step:
                 fire("after_pred")
                 # Loss
                 if len(learn.yb):
-                    learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+                    learn.loss_grad = losses.compute(learn.loss_func, learn.pred, *learn.yb)
                     learn.loss = learn.loss_grad.clone()
                 fire("after_loss")
                 if learn.training and len(learn.yb):
@@ -141,6 +142,7 @@ class Step:
         learn, replica = self.learn, self.replica
         self.placement.to_device()
         self.gradients.prepare()
+        self.replayer.expect([*learn.model.parameters(), *learn.model.buffers()])
         sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in learn.model.modules())
         self._replacements = replacements(replica, sync_bn)
         self._syncs_bn, self.own_methods = sync_bn, [name for name in REPEATED if own_method(learn, name)]
@@ -148,6 +150,8 @@ class Step:
         changed += [f"Learner.{name}" for name in self.own_methods]
         changed += [handler.name for handler in self.events.users(learn.training) if handler.changed]
         changed += optimizers.changed_code(learn.opt) if learn.training and learn.opt else []
+        late = self.events.users(True, ("after_batch",))  # their calls come after the graph
+        self.replayer.bundling = not replica.mesh and not any(names_weights(h.cb) for h in late)
         self.reasons_to_trace = [
             f"`{name}` is not the one that fastai_xla knows, and runs as it is" for name in changed
         ]
