@@ -1642,6 +1642,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'fastai_xla/replay/live.py'),
                                         'fastai_xla.replay.live.Live._forget': ( 'replay/live.html#live._forget',
                                                                                  'fastai_xla/replay/live.py'),
+                                        'fastai_xla.replay.live.Live._is_intact': ( 'replay/live.html#live._is_intact',
+                                                                                    'fastai_xla/replay/live.py'),
                                         'fastai_xla.replay.live.Live._spread': ( 'replay/live.html#live._spread',
                                                                                  'fastai_xla/replay/live.py'),
                                         'fastai_xla.replay.live.Live._write': ('replay/live.html#live._write', 'fastai_xla/replay/live.py'),

@@ -130,6 +130,11 @@ class Counts(Callback):
         self.epochs.append(self.since_start())
 
 
+def reads_in_a_pass(steps, cores, bundled=True):
+    "One for each window's losses, one to compare the cores' weights, and one at each end for the bundles."
+    return cores * (steps // 8 + 1 + (cores > 1) + 2 * bundled)
+
+
 class LoaderProcesses(Callback):
     "Those that the core has at the end of each epoch."
 

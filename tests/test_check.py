@@ -56,6 +56,10 @@ def compiled(tracer, tpu="v5e-8"):
     return measure(SimpleNamespace(trace=lambda scale: tracer.last), target(tpu), tracer.bs)
 
 
+def wide():
+    return nn.Sequential(nn.Linear(32, 4096), nn.Linear(4096, 2))
+
+
 def learner(model, shape=(32,), bs=8, valid=True, **kwargs):
     items = [(torch.randn(shape), i % 2) for i in range(2 * bs)]
     dls = DataLoaders.from_dsets(items, items if valid else [], bs=bs, num_workers=0)
@@ -164,15 +168,15 @@ def test_memory_and_operations_match_a_count_by_hand(tracer):
 
 @pytest.mark.parametrize("replay", [True, False])
 def test_only_the_trained_layers_are_updated(tracer, replay):
-    learn = learner(mlp(), splitter=lambda model: [params(model[0]), params(model[1])])
+    learn = learner(wide(), splitter=lambda model: [params(model[0]), params(model[1:])])
     learn.freeze()
     trace(tracer, learn, replay=replay)
-    assert donated(tracer.text()) == ["2"] * 3 + ["2x16"] * 3
+    assert donated(tracer.text()) == ["2"] * (1 if replay else 3) + ["2x4096"] * 3  # the small state is a bundle
 
 
 def test_a_pytorch_optimizer_is_checked_with_its_state(tracer):
-    found = trace(tracer, learner(mlp(), opt_func=partial(OptimWrapper, opt=torch.optim.AdamW)))
-    assert donated(tracer.text()).count("16x32") == 3 and found.programs["training"][0].recorded
+    found = trace(tracer, learner(wide(), opt_func=partial(OptimWrapper, opt=torch.optim.AdamW)))
+    assert donated(tracer.text()).count("4096x32") == 3 and found.programs["training"][0].recorded
 
 
 @pytest.mark.parametrize("n_acc, graphs", [(64, 1), (128, 2), (6400, 2)])

@@ -173,6 +173,6 @@ def test_optimizers(cores, name):
     report, second = learn.xla_report(), seen.passes[1]
     learn.xla_fit(1, num_cores=cores)
     assert_same_training(learn, plain)
-    assert second.graphs == 20 * cores and second.reads <= 20 * cores / 5
+    assert second.graphs == 20 * cores and second.reads == reads_in_a_pass(20, cores)
     assert second.compiles == 0
     assert not report.reads and not report.traced_because

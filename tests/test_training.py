@@ -111,7 +111,7 @@ def test_one_graph_a_step_and_few_reads_and_no_late_compile(cores, replay):
     learn.xla_fit_one_cycle(3, cbs=(seen := Counts()), num_cores=cores, replay=replay)
     assert [epoch.compiles for epoch in seen.epochs[1:]] == [0, 0]
     assert [train.graphs for train in seen.passes[1:]] == [50 * cores] * 2
-    assert all(train.reads <= 50 * cores / 5 for train in seen.passes)
+    assert [train.reads for train in seen.passes[1:]] == [reads_in_a_pass(50, cores, replay)] * 2
     assert len(learn.recorder.losses) == 150
 
 

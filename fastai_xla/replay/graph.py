@@ -15,7 +15,7 @@ __all__ = []
 
 # %% ../../nbs/replay/graph.ipynb #3015f5ab
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from operator import is_
 from typing import TYPE_CHECKING
@@ -52,14 +52,14 @@ class Graph:
     bundled: dict[Bundle, dict[int, Tensor]] = field(default_factory=dict)  # each bundle's members, by slot
 
     def suits(self, tape: Tape, live: Live) -> bool:
-        "Whether its bundles hold the very tensors that `tape` has taken. They are then ready, and if not dissolved."
+        "Whether its bundles hold the very tensors that `tape` has taken. Those are made ready, and others dissolved."
         take = tape.inputs.__getitem__
         for bundle, members in self.bundled.items():
             same = all(map(is_, map(take, members), members.values()))
-            if not (same and bundle.spans.keys().isdisjoint(map(id, map(take, self.loose))) and live.gather(bundle)):
+            if not (same and bundle.spans.keys().isdisjoint(map(id, map(take, self.loose)))):
                 live.dissolve([bundle], upsets=True)
-                return False
-        return True
+        live.gather(self.bundled)
+        return all(bundle.members for bundle in self.bundled)
 
 
 def own_value(t: Tensor) -> Tensor:
@@ -138,10 +138,12 @@ class GraphBuilder:
                 groups[slot in late].append(t)
         return [*old, *new_bundles(*groups)]
 
-    def take_from(self, bundles: Iterable[Bundle]) -> None:
+    def take_from(self, bundles: Collection[Bundle]) -> None:
         "Make the tape's inputs parts of those `bundles` that have them. Call it before tracing anything."
-        for bundle in filter(self.tape.live.gather, bundles):
-            assert bundle.value is not None
+        self.tape.live.gather(bundles)
+        for bundle in bundles:
+            if bundle.value is None:
+                continue
             self.before[bundle] = self._note(bundle, bundle.value)
             self.bundled[bundle] = {slot: t for slot, t in self.tape.inputs.items() if id(t) in bundle.spans}
             with torch.no_grad():

@@ -158,34 +158,38 @@ class Live:
         self._upset = MOST_UPSET + 1
         self.dissolve(self.bundle_of.values())
 
-    def gather(self, bundle: Bundle) -> bool:
-        "Give `bundle` its value, or dissolve it if its members are no longer what they were."
-        members = bundle.members
-        if members and bundle.value is None:
-            try:
-                for t in members:
-                    self.kind(t)
-            except Unreplayable:
-                members = []
-            if list(map(form_of, members)) != bundle.forms:
-                self.dissolve([bundle])
-                return False
-            newest = self.values(dict(enumerate(members)))
-            (bundle.value,) = self.replica.upload([join(self.replica.download(list(newest.values())))])
-            self.bundle_of.update(dict.fromkeys(bundle.spans, bundle))
-        return bool(members)
+    def _is_intact(self, bundle: Bundle) -> bool:
+        try:
+            for t in bundle.members:
+                self.kind(t)
+        except Unreplayable:
+            return False
+        return list(map(form_of, bundle.members)) == bundle.forms
+
+    def gather(self, bundles: Collection[Bundle]) -> None:
+        "Give `bundles` their values, in one read. One whose members are no longer what they were is dissolved."
+        if empty := [bundle for bundle in bundles if bundle.value is None]:
+            self.dissolve([bundle for bundle in empty if not self._is_intact(bundle)])
+            empty = [bundle for bundle in empty if bundle.members]
+            newest = self.values(dict(enumerate(t for bundle in empty for t in bundle.members)))
+            values = iter(self.replica.download(list(newest.values())))
+            flats = self.replica.upload([join(next(values) for _ in bundle.members) for bundle in empty])
+            for bundle, flat in zip(empty, flats, strict=True):
+                bundle.value = flat
+                self.bundle_of.update(dict.fromkeys(bundle.spans, bundle))
 
     def _spread(self, keys: Collection[int], upsets: bool) -> None:
         "Give back their own values to the tensors with these ids, and to all that are bundled with them."
-        for bundle in dict.fromkeys(filter(None, map(self.bundle_of.get, keys))):
+        bundles = dict.fromkeys(filter(None, map(self.bundle_of.get, keys)))
+        if newer := {bundle: bundle.value for bundle in bundles if bundle.is_newer and bundle.value is not None}:
             with uninterrupted(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
-                if bundle.value is not None and bundle.is_newer:
-                    (flat,) = self.replica.download([bundle.value])
+                for bundle, flat in zip(newer, self.replica.download(list(newer.values())), strict=True):
                     values = self.replica.upload([bundle.cut(flat, t) for t in bundle.members])
                     for t, value in zip(bundle.members, values, strict=True):
                         self.renew(t, value)
-                    self._upset += UPSET * upsets
-                bundle.value, bundle.is_newer = None, False
+            self._upset += UPSET * upsets
+        for bundle in bundles:
+            bundle.value, bundle.is_newer = None, False
 
     def dissolve(self, bundles: Iterable[Bundle], upsets: bool = False) -> None:
         "No graph that takes one of `bundles` can run again."

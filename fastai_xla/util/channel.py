@@ -22,15 +22,19 @@ class Channel:
     def __init__(self, sock: socket.socket) -> None:
         self.sock, self._sending = sock, threading.RLock()
 
-    def send(self, message: object) -> None:
+    def send(self, message: object, release: bool = False) -> None:
+        "With `release`, each of its large buffers is let go once it is sent, so that the two ends never both hold all."
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         views = [buffer.raw() for buffer in buffers]
         sizes = struct.pack(f"{len(views) + 2}Q", len(views) + 1, len(head), *map(len, views))
         with self._sending:
             self.sock.sendall(sizes + head)
-            for view in views:
+            for view, buffer in zip(views, buffers, strict=True):
                 self.sock.sendall(view)
+                if release:
+                    view.release()
+                    buffer.release()
 
     def receive(self) -> Any:
         "The next message; raises `EOFError` once the other end is gone."

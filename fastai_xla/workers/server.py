@@ -174,7 +174,7 @@ def _run(
 
     def keep(final: bool) -> None:
         with replica.phase("saving"):
-            link.channel.send(("state", answer(final)))
+            link.channel.send(("state", answer(final)), release=True)
 
     link.keep_epoch = functools.partial(keep, False) if answers else None
     replica.exchange("the start of the call", None)
@@ -212,7 +212,7 @@ def serve(replica: replica.Replica) -> None:
             answer = _run(replica, link, *request)
             sys.stdout.flush()
             replica.tick()
-            link.channel.send(("done", answer, dataclasses.replace(replica.stats, warn=None)))
+            link.channel.send(("done", answer, dataclasses.replace(replica.stats, warn=None)), release=True)
             del answer
             gc.collect()  # a learner is full of cycles, and this one holds device memory
     except BaseException as error:
