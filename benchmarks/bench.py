@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 
 os.environ["PJRT_DEVICE"] = "CPU"
 
@@ -33,6 +34,17 @@ def in_new_process(fn, *args):
         return pool.submit(_quietly, fn, *args).result()
 
 
+def _unless_dynamo_fails(name, loop):
+    from torch._dynamo.exc import TorchDynamoException
+
+    with suppress(TorchDynamoException):  # as it does on fastai's tensor subclasses, which a U-Net has inside
+        return loops.measure(name, loop)
+
+
+def measure(name, loop):
+    return in_new_process(_unless_dynamo_fails if "torch.compile" in loop else loops.measure, name, loop)
+
+
 def row(*cells):
     print("|", " | ".join(cells), "|", flush=True)
 
@@ -53,10 +65,11 @@ def main():
         "Model", "Loop", "ms a step", "Speed", "Compiles", "Graphs a step", "Reads a step", "First step, s", "Peak MB"
     )
     for name in args.models:
-        found = {
-            loop: in_new_process(loops.measure, name, loop) for loop in dict.fromkeys([*args.loops, "hand-written"])
-        }
+        found = {loop: measure(name, loop) for loop in dict.fromkeys([*args.loops, "hand-written"])}
         for loop, m in found.items():
+            if m is None:
+                row(name, loop, "Dynamo fails", *[""] * 6)
+                continue
             pace = f"{1e3 * m['time']:.1f}", f"{found['hand-written']['time'] / m['time']:.2f}×"
             counts = str(m["compiles"]), f"{m['graphs']:.2f}", f"{m['reads']:.2f}"
             row(name, loop, *pace, *counts, f"{m['first']:.0f}", f"{m['peak']:.0f}")

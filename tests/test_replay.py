@@ -156,6 +156,7 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "carried state": (Carrying, None),
     "number": (lambda: Stateful(lambda x, number, calls: (x / number).add(x, alpha=number)), None),
     "number as a tensor": (lambda: Stateful(lambda x, n, calls: x * torch.tensor([n], device=x.device)), None),
+    "empty tensor": (lambda: Lambda(lambda x: torch.cat([torch.tensor([], device=x.device), x])), None),
     "CPU tensor": (lambda: Stateful(lambda x, n, calls: x.roll(1, 1)[:, torch.arange(16).roll(len(calls))]), None),
     "array": (late(lambda x, calls: x[:, np.roll(np.arange(16), len(calls))]), None),
     "read": (lambda: Lambda(lambda x: x * 2 if x.abs().mean() > 0 else x), None),

@@ -46,7 +46,9 @@ def name_of(func: Function) -> str:
 
 def names_device(value: object, kind: str) -> bool:
     "Whether the argument `value` asks for that `kind` of device."
-    return isinstance(value, str | torch.device) and str(value).partition(":")[0] == kind
+    if isinstance(value, str):
+        return value.partition(":")[0] == kind
+    return isinstance(value, torch.device) and value.type == kind
 
 
 def is_read(func: Function, args: Arguments, kwargs: Keywords) -> bool:

@@ -39,7 +39,7 @@ from fastai_xla.replay.graph import Graph, GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
 from fastai_xla.replay.runner import Runner
-from fastai_xla.replay.tape import Constants, Node, Start, Tape, involves_device, rebuild
+from fastai_xla.replay.tape import STRAYS, Constants, Node, Start, Tape, involves_device, rebuild
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -368,9 +368,8 @@ class Replayer(TorchFunctionMode):
         step = self._step
         assert step
         tape = step.tape
-        node = tape.node.usual if tape and not step.builder else None
-        if tape and node and node.signature and node.signature[0] == func and tape.repeats(node, args, kwargs):
-            step.copies.see(func, args, kwargs, result := tape.answer(node.result))  # most calls end here
+        if tape and not step.builder and (result := tape.repeat(func, args, kwargs)) is not STRAYS:
+            step.copies.see(func, args, kwargs, result)  # most calls end here
             return result
         name = getattr(func, "__name__", "")
         if name in READS and is_read(func, args, kwargs):
@@ -408,7 +407,7 @@ class Replayer(TorchFunctionMode):
             if func is not _fed and not involves_device(key[1:3]):
                 return func(*args, **kwargs)
             if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
-                return self._call(Tensor.to, (func(*args, **{**kwargs, "device": "cpu"}), self.replica.device), {})
+                return self._from_host(func(*args, **{**kwargs, "device": "cpu"}))
             if unusual:
                 args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self.feed)
                 tape.describe_all((*args, *kwargs.values()))
@@ -421,6 +420,14 @@ class Replayer(TorchFunctionMode):
         if func is not _fed:
             step.copies.see(func, args, kwargs, result)
         return result
+
+    def _from_host(self, value: Tensor) -> Any:
+        device = self.replica.device
+        if value.requires_grad:
+            return self._call(Tensor.to, (value, device), {})
+        if value.numel():
+            return self.feed(value)
+        return self._call(torch.zeros, (value.shape,), {"dtype": value.dtype, "device": device})  # as a cache begins
 
     def _record(self, tape: Tape, node: Node, number: float | None, args: Arguments, kwargs: Keywords) -> Any:
         step, replica, func, parent = self._progress, self.replica, node.key[0], tape.node

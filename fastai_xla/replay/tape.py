@@ -106,6 +106,7 @@ class Constants:
 SLOTS = _Slots()
 VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
+STRAYS = object()
 _OTHER_VALUES = np.generic, type
 (_UNHELD,) = map(sys.getrefcount, [object()])
 
@@ -294,13 +295,16 @@ class Tape:
         described, options = self.describe_all(args), (*kwargs, *self.describe_all(kwargs.values())) if kwargs else ()
         return func, described, options, torch.is_grad_enabled(), autocast
 
-    def repeats(self, node: Node, args: Collection[Any], kwargs: Mapping[str, Any]) -> bool:
-        "Go on to `node`, if a call of its function has its signature and takes no new input."
-        if self.signature(node.signature[0], args, kwargs) != node.signature or self.new_inputs:
-            return False
+    def repeat(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> Any:
+        "The answer to a call that has the usual signature at this point and takes no new input, or else `STRAYS`."
+        node = self.node.usual
+        if node is None or (usual := node.signature) is None or usual[0] != func:
+            return STRAYS
+        if self.signature(func, args, kwargs) != usual or self.new_inputs:
+            return STRAYS
         self.node = node
         self.path.append(node)
-        return True
+        return node.result if type(node.result) in ANSWERS else self.answer(node.result)
 
     def advance(self, node: Node, number: float | None) -> None:
         if number is not None:

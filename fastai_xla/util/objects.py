@@ -20,7 +20,7 @@ import os
 import sys
 import sysconfig
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -105,11 +105,12 @@ def _reach(fn: types.FunctionType) -> Iterator[tuple[str, Any]]:
         yield from ((".__defaults__", fn.__defaults__), (".__kwdefaults__", fn.__kwdefaults__), (".__dict__", vars(fn)))
 
 
+_LEAVES = (*ATOMS, torch.Tensor, np.ndarray)
+
+
 def children(obj: object) -> Iterator[tuple[str, Any]]:
     "What `obj` holds, each with the text that leads to it."
-    if isinstance(obj, (*ATOMS, torch.Tensor, np.ndarray)) or type(obj).__module__.startswith(
-        ("pandas", "plum", "logging", "spacy")
-    ):
+    if isinstance(obj, _LEAVES) or type(obj).__module__.startswith(("pandas", "plum", "logging", "spacy")):
         return
     if isinstance(obj, dict | list | tuple | set | deque):
         if len(obj) <= LONG:
@@ -147,6 +148,9 @@ def live_tensors(device: str) -> list[torch.Tensor]:
         return list(filter(operator.attrgetter(f"is_{device}"), found))
 
 
+_HOLDERS = frozenset((dict, OrderedDict, set, list, tuple))
+
+
 def walk(root: object, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple[str, Any]]:
     "`root` and everything it holds, with paths, nearest first. Instances of `stop` are listed but not entered."
     queue, seen = deque([(name, root)]), {}
@@ -157,5 +161,7 @@ def walk(root: object, name: str, stop: tuple[type, ...] = ()) -> Iterator[tuple
         elif id(obj) not in seen:
             seen[id(obj)] = obj
             yield path, obj
+            if type(obj) in _HOLDERS and not obj:  # a module has a dozen such, for hooks
+                continue
             if obj is root or not isinstance(obj, stop):
                 queue.extend([(path + step, child) for step, child in children(obj)])
