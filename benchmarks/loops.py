@@ -84,7 +84,7 @@ def hand_written(name, steps, compiled=None, accelerate=False):
     import torch_xla
     from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
-    model = models.MODELS[name].make().to(torch_xla.device())
+    model = models.MODELS[name].make().to(torch_xla.device()).train()
     opt, backward = torch.optim.AdamW(model.parameters()), torch.Tensor.backward
     on_device = partial(MpDeviceLoader, device=torch_xla.device())
     if accelerate:

@@ -246,3 +246,21 @@ def test_bad_calls_are_refused_and_change_nothing(monkeypatch):
     assert_refused(learner(), RuntimeError, r"(?s)torch_xla 2.7.0 needs torch 2.7.*pip install")
     monkeypatch.setattr(hardware, "hardware", lambda: hardware.Hardware("TPU", "TPU v5e-8", 8, 1))
     assert_refused(learner(), ValueError, "has 8 cores", num_cores=4)
+
+
+class FixedStatistics(Callback):
+    def before_train(self):
+        self.model[1].eval()
+
+
+@on(1, 2)
+@pytest.mark.parametrize("affine", [True, False])
+def test_gradients_pass_through_a_batchnorm_in_eval_mode(cores, affine):
+    def model():
+        norms = nn.BatchNorm1d(16, affine=affine), nn.BatchNorm2d(4, affine=affine)
+        for norm in norms:
+            norm.running_mean.normal_(), norm.running_var.uniform_(0.5, 2)
+        return mlp(nn.Sequential(norms[0], nn.Unflatten(1, (4, 2, 2)), norms[1], nn.Flatten()))
+
+    report = both(cores, "fit", 2, make=lambda n: learner(n, model, cbs=FixedStatistics())).xla_report()
+    assert not report.traced_because and not report.fallbacks
