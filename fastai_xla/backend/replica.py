@@ -109,6 +109,7 @@ class Replica:
         self.mesh = Mesh(self.shards, self.device, shard) if self.shards > 1 else None
         self.weights_mesh = self.mesh if shard else None
         self.graphs = MeshGraphs(self.mesh, self._note_moved) if self.mesh else private.Graphs()
+        self.in_host_memory: bool = xr.device_type() == "CPU"
         self.cores: int = 1 if xr.is_spmd() else xr.world_size()
         self.ordinal = self.rank = int(xr.global_ordinal()) if self.cores > 1 else 0
         self.local_cores: int = min(self.cores, xr.local_device_count())

@@ -147,7 +147,7 @@ def _run(
     process.enter(number, around, first_environ)
     with ExitStack() as stack:
         views = map_slots(link.arena, slots)
-        if replica.weights_mesh:
+        if replica.weights_mesh and replica.in_host_memory:  # or the host would hold the model three times
             stack.enter_context(emptying(link.arena, slots, views))
         unpacked = Unpacked(views)
         views.clear()
