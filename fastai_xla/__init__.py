@@ -48,6 +48,7 @@ Modules:
 - `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
 - `fastai_xla.overrides.distances`: Norms of order 0 and infinity, and what is built on them.
 - `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
+- `fastai_xla.overrides.experts`: A mixture of experts, in shapes that do not depend on the routing.
 - `fastai_xla.overrides.formulas`: Activations and norms that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
 - `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
@@ -61,7 +62,7 @@ Modules:
 - `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
 - `fastai_xla.overrides.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
-- `fastai_xla.overrides.transformers`: Keep transformers from looking for kernels that XLA does not have.
+- `fastai_xla.overrides.transformers`: What transformers needs in a worker, and on XLA.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.

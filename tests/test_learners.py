@@ -9,6 +9,7 @@ from helpers import *
 STEPS, WORDS = 24, 30
 SIZES = dict(vocab_size=WORDS, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=2)
 ENCODER = SIZES | dict(hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+DEBERTA = dict(relative_attention=True, position_buckets=8, pos_att_type=["p2c", "c2p"], pooler_hidden_size=8)
 
 
 def pretrained(auto, config):
@@ -60,6 +61,14 @@ class Teacher(Callback):
             old.mul_(0.9).add_(new, alpha=0.1)
 
 
+class LastTwoLayers(Module):
+    def __init__(self):
+        self.body, self.head = pretrained(hf.AutoModel, hf.BertConfig(**ENCODER)), nn.Linear(16, 2)
+
+    def forward(self, inputs):
+        return self.head(torch.cat(self.body(**inputs, output_hidden_states=True).hidden_states[-2:], -1)[:, 0])
+
+
 def row():
     return torch.randn(64), torch.randint(10, ())
 
@@ -72,6 +81,11 @@ def lora():
     from peft import LoraConfig, get_peft_model
 
     return get_peft_model(pretrained(hf.AutoModelForCausalLM, hf.LlamaConfig(**SIZES)), LoraConfig(r=2))
+
+
+def experts():
+    config = hf.MixtralConfig(**SIZES, num_key_value_heads=1, num_local_experts=4, initializer_range=0.3)
+    return Unpacking(pretrained(hf.AutoModelForCausalLM, config))
 
 
 def unet():
@@ -97,6 +111,8 @@ KINDS = {  # an item, the model, and the learner's other arguments
     "lora with its own loss": (partial(text, True), lambda: Unpacking(lora()), dict(cbs=ModelsLoss)),
     "teacher": (row, mlp, dict(cbs=Teacher)),
     "adamw": (row, mlp, wrapped(torch.optim.AdamW)),
+    "experts": (partial(text, True), experts, dict(cbs=ModelsLoss)),
+    "deberta with its own loss": (text, classifier(hf.DebertaV2Config(**ENCODER, **DEBERTA)), dict(cbs=ModelsLoss)),
     "unet": (image, unet, dict(loss_func=CrossEntropyLossFlat(axis=1))),
     "roberta with its own loss": (text, classifier(hf.RobertaConfig(**ENCODER)), dict(cbs=ModelsLoss)),
     "vit": (lambda: (image()[0], torch.randint(2, ())), vit, {}),
@@ -112,21 +128,36 @@ def assert_mostly_replayed(learn):
     assert report.replayed >= 0.8 * report.steps and not report.traced_because and not report.fallbacks, report
 
 
+def learner_of(item, model, arguments, cores):
+    set_seed(0)
+    items = [item() for _ in range(8 * STEPS)]
+    dls = DataLoaders(TfmdDL(items, bs=8 // cores, num_workers=0), TfmdDL(items[:4], bs=4, num_workers=0))
+    given = dict(loss_func=CrossEntropyLossFlat(), opt_func=partial(Adam, eps=1e-3)) | arguments
+    return Learner(dls, model(), **given | dict(cbs=given["cbs"]() if "cbs" in given else None))
+
+
 @on(2, full=[1, "2 processes"])
-@pytest.mark.parametrize("kind", [*list(KINDS)[:5], *in_full(*list(KINDS)[5:])])
+@pytest.mark.parametrize("kind", [*list(KINDS)[:7], *in_full(*list(KINDS)[7:])])
 def test_a_learner(cores, kind):
-    item, model, arguments = KINDS[kind]
-
-    def make(cores):
-        set_seed(0)
-        items = [item() for _ in range(8 * STEPS)]
-        dls = DataLoaders(TfmdDL(items, bs=8 // cores, num_workers=0), TfmdDL(items[:4], bs=4, num_workers=0))
-        given = dict(loss_func=CrossEntropyLossFlat(), opt_func=partial(Adam, eps=1e-3)) | arguments
-        return Learner(dls, model(), **given | dict(cbs=given["cbs"]() if "cbs" in given else None))
-
-    learn = both(cores, "fit_one_cycle", 1, 3e-3, make=make, options=dict(sync_bn=True))
+    learn = both(cores, "fit_one_cycle", 1, 3e-3, make=partial(learner_of, *KINDS[kind]), options=dict(sync_bn=True))
     assert_mostly_replayed(learn)
     assert not learn.xla_report().reads
+
+
+def test_hidden_states_on_the_workers_and_afterwards(cores):
+    learn = both(cores, "fit", 1, make=partial(learner_of, text, LastTwoLayers, {}))
+    assert_mostly_replayed(learn)
+    assert_close(learn.xla_get_preds(num_cores=cores), learn.get_preds())  # both with the hooks that a worker made
+
+
+@on(1)
+def test_the_loss_for_the_experts_balance_is_not_left_out(cores):
+    def model():
+        made = experts()
+        made.inner.config.output_router_logits, made.inner.router_aux_loss_coef = True, 1.0
+        return made
+
+    both(cores, "fit", 1, make=partial(learner_of, partial(text, True), model, dict(cbs=ModelsLoss)))
 
 
 class FixedRows(Module):

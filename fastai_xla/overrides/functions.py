@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_xla.overrides import distances, embeddings, formulas, indexing, pooling, resizing, sequences
+from fastai_xla.overrides import distances, embeddings, experts, formulas, indexing, pooling, resizing, sequences
 
 # %% ../../nbs/overrides/functions.ipynb #05873317
 Function = Callable[..., Any]
@@ -70,4 +70,7 @@ REPLACEMENTS: dict[Function, Function] = {
     torch._weight_norm: formulas.weight_norm,
     F.scaled_dot_product_attention: formulas.attention,
     torch.vdot: formulas.vdot,
+    torch.histc: experts.histc,
+    Tensor.histc: experts.histc,
+    torch._grouped_mm: experts.grouped_mm,
 }

@@ -374,6 +374,8 @@ class Replayer(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in READS and is_read(func, args, kwargs):
             return self._read(func, args, kwargs)
+        if name == "nonzero" and not kwargs and (value := step.copies.value(args[0])) is not None and value.all():
+            return self.feed(value.nonzero())  # as DeBERTa looks for unlabelled items. Any gap would change the shape
         if func is unseen.out_of_sight:
             return self.give_up(f"{args[0]} runs at {users_line()}") if step.tape or step.reasons else None
         if step.tape:

@@ -31,7 +31,7 @@ from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
 from fastai_xla.overrides.pretrained import save_through
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
-from fastai_xla.overrides.transformers import skip_hub_kernels
+from fastai_xla.overrides.transformers import prepare_transformers
 from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
@@ -91,7 +91,7 @@ class Placement:
     def to_device(self) -> None:
         "Move whatever is not there yet."
         replica = self.replica
-        skip_hub_kernels()
+        prepare_transformers()
         hook_checkpoint()
         save_through(self.learn.model, replica)
         moving = [t for t in self._tensors() if t.device.type != "xla"]

@@ -19,6 +19,7 @@ import pickle
 import sys
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
@@ -26,7 +27,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.util.memories import SMALL, is_dense
-from fastai_xla.util.objects import children
+from fastai_xla.util.objects import children, is_users_module
 from fastai_xla.util.parametrized import reduce_parametrized
 
 # %% ../../nbs/util/pickling.ipynb #098db99d
@@ -50,6 +51,22 @@ def _set_attributes(t: Tensor, attributes: dict[str, Any]) -> None:
 
 def _scalar(value: float) -> Tensor:
     return torch.scalar_tensor(value, dtype=torch.float32)
+
+
+@dataclass
+class Deferred:
+    "Loads as the result of a call."
+
+    call: tuple[Any, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call[0], self.call[1:]
+
+
+def home_of(fn: types.FunctionType) -> types.ModuleType | None:
+    "The module whose globals `fn` has."
+    module = sys.modules.get(fn.__globals__.get("__name__", ""))
+    return module if getattr(module, "__dict__", None) is fn.__globals__ else None
 
 
 class Packer(cloudpickle.Pickler):
@@ -100,6 +117,13 @@ class Packer(cloudpickle.Pickler):
         if isinstance(obj, type) and reduced is not NotImplemented and vars(obj).get("__slots__"):
             reduced[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]  # or the copy would have none
         return reduced
+
+    def _dynamic_function_reduce(self, fn: types.FunctionType) -> Any:
+        "An installed package's closure, such as a hook, gets that module's globals on arrival, and not a copy."
+        make, (code, space, *rest), (own, slots), *setter = super()._dynamic_function_reduce(fn)
+        if (home := home_of(fn)) and home.__name__ != "__main__" and home.__spec__ and not is_users_module(home):
+            space, slots["__globals__"] = Deferred((vars, home)), {}
+        return make, (code, space, *rest), (own, slots), *setter
 
     def packed(self) -> list[pickle.PickleBuffer]:
         "The stream, then the buffers."

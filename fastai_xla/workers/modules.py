@@ -21,25 +21,14 @@ import threading
 import types
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
 
 from fastai_xla.util.objects import ATOMS, FRAMEWORKS, is_users, is_users_module, names_in, package_of, users_imports
-from fastai_xla.util.pickling import Packer, can_pickle
+from fastai_xla.util.pickling import Deferred, Packer, can_pickle, home_of
 
 # %% ../../nbs/workers/modules.ipynb #712e404a
-@dataclass
-class _Deferred:
-    "Loads as the result of a call."
-
-    call: tuple[Any, ...]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.call[0], self.call[1:]
-
-
 def is_named(fn: types.FunctionType) -> bool:
     "Whether the name of `fn` leads to it in any process. That of a patch on another package's class may not."
     with suppress(KeyError, AttributeError):
@@ -58,12 +47,6 @@ def is_users_function(fn: object) -> bool:
         return True
     file = fn.__code__.co_filename
     return is_users(file) and not file.startswith("<") and package_of(name) not in FRAMEWORKS
-
-
-def home_of(fn: types.FunctionType) -> types.ModuleType | None:
-    "The module whose globals `fn` has."
-    module = sys.modules.get(fn.__globals__.get("__name__", ""))
-    return module if getattr(module, "__dict__", None) is fn.__globals__ else None
 
 
 class CodePacker(Packer):
@@ -105,14 +88,12 @@ class CodePacker(Packer):
             slots["_cloudpickle_submodules"] += _imports(fn)
         if is_users_module(home):
             about = {name: fn.__globals__.get(name) for name in ("__file__", "__package__")}
-            space = _Deferred((vars, _Deferred((_copy_of, fn.__globals__["__name__"], about))))
+            space = Deferred((vars, Deferred((_copy_of, fn.__globals__["__name__"], about))))
             sent, unsent = self._globals(slots["__globals__"])
             imported = {
-                name: _Deferred((_imported, fn.__globals__["__name__"], name, kind)) for name, kind in unsent.items()
+                name: Deferred((_imported, fn.__globals__["__name__"], name, kind)) for name, kind in unsent.items()
             }
             slots["__globals__"] = sent | imported
-        elif home and home.__name__ != "__main__" and home.__spec__:  # installed, so the worker has its globals
-            space, slots["__globals__"] = _Deferred((vars, home)), {}
         return make, (code, space, *rest), (own, slots), *setter
 
     def _globals(self, values: dict[str, Any]) -> tuple[dict[str, Any], dict[str, str]]:
@@ -138,7 +119,7 @@ def _imports(fn: types.FunctionType) -> list[object]:
     "What the `import` statements inside `fn` would find already imported. A worker needs it to apply the settings."
     names = [name for name in names_in(fn.__code__, "IMPORT_NAME") if name in sys.modules]
     installed = [name for name in names if not is_users_module(sys.modules[name])]
-    return [*users_imports(fn), *(_Deferred((_try_import, name)) for name in installed)]
+    return [*users_imports(fn), *(Deferred((_try_import, name)) for name in installed)]
 
 
 def _cached(fn: types.FunctionType, parameters: dict[str, Any]) -> object:
