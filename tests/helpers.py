@@ -60,6 +60,20 @@ def both(cores, method, *args, make=learner, options=None, atol=1e-4, **kwargs):
     return learn
 
 
+def fit_around_graphs(learn, around):
+    "Inside a call, fit an epoch in which `around(inputs, run)` runs each training graph and returns its outputs."
+    graphs = learn._xla_step.replica.graphs
+
+    def run_graph(key, inputs, run=graphs.run_graph):
+        return around(inputs, partial(run, key, inputs)) if learn.training else run(key, inputs)
+
+    graphs.run_graph = run_graph
+    try:
+        learn.fit(1)
+    finally:
+        del graphs.run_graph
+
+
 def assert_same_weights(learn, other, atol=1e-4):
     assert_close(learn.model.state_dict(), other.model.state_dict(), rtol=0, atol=atol)
 

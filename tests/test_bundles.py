@@ -13,18 +13,14 @@ def deep(layers=3):
 @pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW)], ids=["fastai's", "PyTorch's"])
 def test_a_graphs_results_do_not_grow_with_the_layers(cores, opt):
     def sizes_of_last_results(learn):
-        graphs, counts = learn._xla_step.replica.graphs, []
+        counts = []
 
-        def run_graph(key, inputs, run=graphs.run_graph):
-            outputs = run(key, inputs)
-            counts.extend([sorted(t.numel() for t in outputs)] * learn.training)
+        def around(inputs, run):
+            outputs = run()
+            counts.append(sorted(t.numel() for t in outputs))
             return outputs
 
-        graphs.run_graph = run_graph
-        try:
-            learn.fit(1)
-        finally:
-            del graphs.run_graph
+        fit_around_graphs(learn, around)
         return counts[-1]
 
     learners = [learner(model=partial(deep, layers), opt_func=opt) for layers in (1, 4)]

@@ -112,7 +112,6 @@ KINDS = {  # an item, the model, and the learner's other arguments
     "teacher": (row, mlp, dict(cbs=Teacher)),
     "adamw": (row, mlp, wrapped(torch.optim.AdamW)),
     "experts": (partial(text, True), experts, dict(cbs=ModelsLoss)),
-    "deberta with its own loss": (text, classifier(hf.DebertaV2Config(**ENCODER, **DEBERTA)), dict(cbs=ModelsLoss)),
     "unet": (image, unet, dict(loss_func=CrossEntropyLossFlat(axis=1))),
     "roberta with its own loss": (text, classifier(hf.RobertaConfig(**ENCODER)), dict(cbs=ModelsLoss)),
     "vit": (lambda: (image()[0], torch.randint(2, ())), vit, {}),
@@ -137,11 +136,24 @@ def learner_of(item, model, arguments, cores):
 
 
 @on(2, full=[1, "2 processes"])
-@pytest.mark.parametrize("kind", [*list(KINDS)[:7], *in_full(*list(KINDS)[7:])])
+@pytest.mark.parametrize("kind", [*list(KINDS)[:6], *in_full(*list(KINDS)[6:])])
 def test_a_learner(cores, kind):
     learn = both(cores, "fit_one_cycle", 1, 3e-3, make=partial(learner_of, *KINDS[kind]), options=dict(sync_bn=True))
     assert_mostly_replayed(learn)
     assert not learn.xla_report().reads
+
+
+@on(2, full=[1, "2 processes"])
+def test_deberta_with_its_own_loss(cores):
+    from transformers.models.deberta_v2.modeling_deberta_v2 import build_rpos
+
+    make = partial(learner_of, text, classifier(hf.DebertaV2Config(**ENCODER, **DEBERTA)), dict(cbs=ModelsLoss))
+    report = (learn := both(cores, "fit_one_cycle", 1, 3e-3, make=make)).xla_report()
+    if isinstance(build_rpos, torch.jit.ScriptFunction):  # as in Colab's transformers
+        assert not report.replayed and "because TorchScript runs" in str(report)
+    else:
+        assert_mostly_replayed(learn)
+    assert not report.reads
 
 
 def test_hidden_states_on_the_workers_and_afterwards(cores):

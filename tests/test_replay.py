@@ -389,22 +389,18 @@ def test_weights_are_updated_in_place(cores):
     def addresses(learn):
         import torch_xla
 
-        graphs, found = learn._xla_step.replica.graphs, []
+        found = []
 
         def of_first_layer(tensors):
             torch_xla.core.xla_model.wait_device_ops()
             return sorted(torch_xla._XLAC._unsafe_buffer_pointer(t) for t in tensors if t.shape == (80, 64))
 
-        def run_graph(key, inputs, run=graphs.run_graph):
-            before, outputs = of_first_layer(inputs) if learn.training else [], run(key, inputs)
+        def around(inputs, run):
+            before, outputs = of_first_layer(inputs), run()
             found.extend([(before, of_first_layer(outputs))] if before else [])
             return outputs
 
-        graphs.run_graph = run_graph
-        try:
-            learn.fit(1)
-        finally:
-            del graphs.run_graph
+        fit_around_graphs(learn, around)
         return found
 
     learn = learner(cores, wide, dict(train=4 * BS))

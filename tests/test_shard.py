@@ -108,6 +108,11 @@ def gpt2():
     return pretrained(hf.GPT2Config(vocab_size=WORDS, n_positions=8, n_embd=96, n_layer=1, n_head=2, **no_dropout))
 
 
+def mixtral(dtype=torch.float32):
+    sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
+    return pretrained(hf.MixtralConfig(vocab_size=WORDS, num_key_value_heads=1, num_local_experts=4, **sizes), dtype)
+
+
 def pretrained(config, dtype=torch.float32):
     hf.AutoModelForCausalLM.from_config(config).save_pretrained("pretrained")
     return hf.AutoModelForCausalLM.from_pretrained("pretrained", dtype=dtype)
@@ -194,15 +199,23 @@ def test_a_language_model_trains_and_saves_itself(lm):
 
 
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32])
-def test_bfloat16(weights):
-    plain, learn = language_learner(), language_learner(CORES, partial(lora, dtype=weights)).to_bf16()
+@pytest.mark.parametrize("lm, adapters", [(lora, {torch.float32}), (mixtral, set())], ids=["lora", "experts"])
+def test_bfloat16(lm, adapters, weights):
+    plain, learn = language_learner(lm=lm), language_learner(CORES, partial(lm, dtype=weights)).to_bf16()
     plain.fit(2)
     learn.xla_fit(2, **ON_CORES)
     assert_close(
         numbers([learn.recorder.losses]), numbers([plain.recorder.losses]), rtol=0, atol=2**-5
     )  # one step at 5
-    assert {p.dtype for p in learn.model.parameters()} == {weights, torch.float32}
+    assert {p.dtype for p in learn.model.parameters()} == {weights, *adapters}
     assert_replayed(learn, 6)
+
+
+def test_a_mixture_of_experts():
+    learn = both(CORES, "fit", 2, make=partial(language_learner, lm=mixtral), options=SHARD)
+    assert_replayed(learn, 6)
+    learn.xla_fit(1, cbs=(seen := Shares()), **ON_CORES)
+    seen.assert_split(steps=4)
 
 
 def test_no_core_holds_the_model_or_all_rows(programs):
