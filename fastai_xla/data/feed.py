@@ -44,7 +44,7 @@ from fastai_xla.data.sources import Job, Source, Stream
 from fastai_xla.data.streams import Piece, Reader, Share, Verdict
 from fastai_xla.util import memory, trees
 from fastai_xla.util.channel import Channel
-from fastai_xla.util.objects import is_users_class
+from fastai_xla.util.objects import is_users_class, with_subclasses
 from fastai_xla.util.pickling import Packer, unpacker
 from fastai_xla.util.processes import ending
 from fastai_xla.util.snapshots import Snapshot
@@ -63,11 +63,9 @@ def process_count(source: Source, local_cores: int) -> int:
 # %% ../../nbs/data/feed.ipynb #f86b380a
 @functools.lru_cache(maxsize=64)
 def _class_at(address: int, name: str) -> type:
-    classes: list[type] = [object]
-    for cls in classes:
+    for cls in with_subclasses(object):
         if id(cls) == address and cls.__qualname__ == name:
             return cls
-        classes += type.__subclasses__(cls)
     raise TypeError(f"A batch holds a `{name}`, a class made while loading. Define it outside the dataset's methods.")
 
 

@@ -19,6 +19,8 @@ import sys
 
 from torch import nn
 
+from fastai_xla.util.objects import with_subclasses
+
 # %% ../../nbs/overrides/transformers.ipynb #6d85243f
 class _FalseOnXLA(property):
     def __init__(self, stock: property) -> None:
@@ -32,10 +34,8 @@ def prepare_transformers() -> None:
     "Make both changes, if the process uses Hugging Face models."
     if not (module := sys.modules.get("transformers.modeling_utils")):
         return
-    classes = [module.PreTrainedModel]
-    if type(stock := getattr(classes[0], "use_kernels", None)) is property:
-        classes[0].use_kernels = _FalseOnXLA(stock)
-    for cls in classes:
-        classes += cls.__subclasses__()
-    outputs = {str(cls): getattr(cls, "_can_record_outputs", None) for cls in classes}
+    base = module.PreTrainedModel
+    if type(stock := getattr(base, "use_kernels", None)) is property:
+        base.use_kernels = _FalseOnXLA(stock)
+    outputs = {str(cls): getattr(cls, "_can_record_outputs", None) for cls in with_subclasses(base)}
     getattr(module, "_CAN_RECORD_REGISTRY", {}).update(outputs)

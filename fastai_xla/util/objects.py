@@ -136,11 +136,17 @@ def children(obj: object) -> Iterator[tuple[str, Any]]:
         yield from ((".__class__", cls) for cls in type(obj).__mro__[:3])  # `add_mixin` adds two
 
 
+def with_subclasses(root: type) -> Iterator[type]:
+    "`root` and every class below it, nearest first."
+    classes = [root]
+    for cls in classes:
+        yield cls
+        classes += type.__subclasses__(cls)  # on a metaclass, the method is unbound
+
+
 def live_tensors(device: str) -> list[torch.Tensor]:
     "Every tensor that Python holds on that kind of `device`."
-    kinds = [torch.Tensor]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
+    kinds = list(with_subclasses(torch.Tensor))
     known, everything = set(map(id, kinds)), gc.get_objects()
     found = itertools.compress(everything, map(known.__contains__, map(id, map(type, everything))))
     # A tensor that another thread's C++ frees meanwhile is left empty, and asking for its `device` would raise.
