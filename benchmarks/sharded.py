@@ -1,4 +1,4 @@
-"""Fine-tune a language model with LoRA and `shard=True`, beside plain fastai: losses and peak memory."""
+"""Fine-tune a language model with `shard=True`, beside plain fastai: losses and peak memory."""
 
 import argparse
 import os
@@ -37,7 +37,8 @@ def learner(args: argparse.Namespace, bs: int) -> Learner:
         lm = LlamaForCausalLM(LlamaConfig(num_hidden_layers=args.layers, **sizes))
     else:
         lm = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    return Learner(dls, Logits(get_peft_model(lm, LoraConfig(r=8))), CrossEntropyLossFlat(), metrics=accuracy)
+    lm = lm if args.all_weights else get_peft_model(lm, LoraConfig(r=8))
+    return Learner(dls, Logits(lm), CrossEntropyLossFlat(), metrics=accuracy)
 
 
 def own_memory(pid: int) -> int:
@@ -71,8 +72,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--layers", type=int, help="in its place, a Llama of width 2,048 with random weights")
-    for name, default in dict(cores=8, steps=6, length=32).items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--all-weights", action="store_true", help="train those, and not LoRA's adapters")
+    for name, default in dict(cores=8, epochs=1, steps=6, length=32, lr=1e-3).items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
     args = parser.parse_args()
     options = dict(num_cores=args.cores, shard=True)
 
@@ -85,7 +87,7 @@ def main() -> None:
         p.data = p.data.clone()  # transformers maps them from their file, where they would not be counted
     weights = sum(p.nbytes for p in learn.model.parameters())
     (watcher := threading.Thread(target=watch, args=(worker, samples, done), daemon=True)).start()
-    learn.xla_fit(1, 1e-3, **options)
+    learn.xla_fit(args.epochs, args.lr, **options)
     done.set()
     watcher.join()
     print(learn.xla_report())
@@ -95,14 +97,15 @@ def main() -> None:
 
     plain = learner(args, args.cores)
     with plain.no_bar():
-        plain.fit(1, 1e-3)
+        plain.fit(args.epochs, args.lr)
     for name, each in (("shard=True", recorder), ("plain fastai", plain.recorder)):
         print(f"{name:13}", *(f"{float(x):.5f}" for x in (*each.losses, *each.values[-1][1:])))
     peak = {name: size - idle[name] for name, size in max(samples, key=lambda sample: sum(sample.values())).items()}
     sizes = {"weights": weights, "on the fullest core": max(held), "on all cores": sum(held)}
     sizes |= {f"at the peak, {name}": size for name, size in (peak | {"in all": sum(peak.values())}).items()}
+    sizes["the most outside the worker"] = max(s["notebook"] + s["shared"] for s in samples) - idle["notebook"]
     for name, size in sizes.items():
-        print(f"{name:25}{size / MiB:8.0f} MiB{size / weights:7.3f} times the weights")
+        print(f"{name:28}{size / MiB:8.0f} MiB{size / weights:7.3f} times the weights")
 
 
 if __name__ == "__main__":

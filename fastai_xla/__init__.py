@@ -105,6 +105,7 @@ Modules:
 - `fastai_xla.util.snapshots`: Find everything that an object holds, and tell later what has changed.
 - `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
+- `fastai_xla.workers.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
 - `fastai_xla.workers.arena`: The shared memory in which a call travels.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
 - `fastai_xla.workers.board`: What each replica is doing, for the notebook to see.

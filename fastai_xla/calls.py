@@ -23,6 +23,7 @@ from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.util.stats import Stats
 from fastai_xla.workers import sigterm, stalls
+from fastai_xla.workers.answers import Answers
 from fastai_xla.workers.parcel import Call, Parcel
 from fastai_xla.workers.pool import Outcome, Pool
 from fastai_xla.workers.progress import Display, warn
@@ -100,7 +101,8 @@ def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) ->
     "Run `call` and restore its learner. Returns the result, the number of cores, and their records by process."
     stalls.timeout()
     parcel, environ = Parcel(call), variables.worker_env(hw, cores, call.options.shard)
-    around, display, outcome = Surroundings.here(environ), Display(), Outcome()
+    around, display, answers = Surroundings.here(environ), Display(), Answers(parcel)
+    outcome = Outcome(answers.receive)
     for text in (ignored := variables.ignored_settings()):
         warn(text)
     ending = ExitStack()  # a SIGTERM that was put off waits for the learner too
@@ -117,11 +119,11 @@ def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) ->
         raise
     finally:
         with ending, uninterrupted():
-            result = parcel.restore(outcome.state) if outcome.state else None
+            answers.restore()
     outcome.stats[min(outcome.stats)].notes.update(dict.fromkeys(ignored))
     pids = dict.fromkeys(core.pid for _, core in sorted(pool.cores.items()))
     return (
-        result,
+        answers.result(),
         pool.devices,
         [[s for rank, s in sorted(outcome.stats.items()) if pool.cores[rank].pid == pid] for pid in pids],
     )

@@ -242,9 +242,13 @@ def test_the_upload_sends_each_core_its_share_alone():
     assert held <= 1.15 / CORES and 1 <= (after - before) / sum(p.nbytes for p in params(learn.model)) <= 1.15
 
 
+def shared_bytes(learn):
+    return os.fstat(learn._xla_step.replica.link.arena).st_blocks * 512
+
+
 def test_the_shared_memory_gives_up_the_weights_and_keeps_what_is_still_in_use():
     def look(learn):
-        return os.fstat(learn._xla_step.replica.link.arena).st_blocks * 512, learn.rows.sum(), learn.column.sum()
+        return shared_bytes(learn), learn.rows.sum(), learn.column.sum()
 
     learn = learner(
         CORES, lambda: mlp(nn.Linear(16, 1024), *(nn.Linear(1024, 1024) for _ in "ab"), nn.Linear(1024, 16))
@@ -254,6 +258,24 @@ def test_the_shared_memory_gives_up_the_weights_and_keeps_what_is_still_in_use()
     for _ in range(2):
         shared, rows, column = learn.xla_run(look, **ON_CORES)
         assert weight.nbytes < shared < 1.5 * weight.nbytes and (rows, column) == (2**15, learn.column.sum())
+
+
+@pytest.mark.parametrize("in_host_memory", [True, False])
+def test_only_a_chips_frozen_weights_wait_in_the_shared_memory(in_host_memory):
+    def say(learn, value):
+        learn._xla_step.replica.in_host_memory = value
+
+    learn = learner(
+        CORES,
+        lambda: mlp(nn.Linear(16, 1024), *(nn.Linear(1024, 1024) for _ in "ab"), nn.Linear(1024, 16)),
+        dls=dict(train=BS),
+    )
+    frozen = learn.model[2].weight.requires_grad_(False).nbytes
+    learn.fit(1)  # so that the optimizer's state travels too
+    learn.xla_run(say, in_host_memory, **ON_CORES)
+    shared = learn.xla_run(shared_bytes, **ON_CORES)
+    learn.xla_run(say, True, **ON_CORES)
+    assert shared // frozen == (0 if in_host_memory else 1)  # the other matrix, and each of its averages, is as large
 
 
 def test_frozen_weights_are_not_read_back():

@@ -35,7 +35,11 @@ def _storage(buffer: memoryview | bytearray, own: bool) -> torch.UntypedStorage:
     if not memoryview(buffer).nbytes:
         return torch.empty(0).untyped_storage()
     data = torch.frombuffer(buffer, dtype=torch.uint8)
-    return (data.clone() if own else data).untyped_storage()
+    if own:
+        data = data.clone()
+        if isinstance(buffer, bytearray):
+            buffer.clear()  # the unpickler would keep every buffer to the end
+    return data.untyped_storage()
 
 
 def _tensor(
@@ -78,7 +82,7 @@ class Packer(cloudpickle.Pickler):
         super().__init__(self.stream, protocol=5, buffer_callback=_keep_large(self.buffers))
 
     def is_copied(self, storage: torch.UntypedStorage) -> bool:
-        "Whether the loaded `storage` is to copy its buffer, rather than keep a view of it."
+        "Whether the loaded `storage` is to copy its buffer and empty it, rather than keep a view of it."
         return False
 
     def on_host(self, t: Tensor) -> Tensor:

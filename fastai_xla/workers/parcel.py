@@ -5,7 +5,7 @@ hold the same list, and the worker's answer names those objects by position. So 
 that very class, a dataset that has not changed does not come back at all, and each change is made in the user's own
 object. What is not on the list, such as an object that `__setstate__` made, comes back as a new value in its holder.
 
-An answer holds every change since the call began, so only the last one is applied. After each epoch a worker sends what
+An answer holds every change since the call began, so only the last one counts. After each epoch a worker sends what
 would be needed if the next one failed. That leaves out whatever belongs only to the fit under way: its callbacks'
 places in the learner, its hooks, its logger and the global batch size."""
 
@@ -72,7 +72,7 @@ class Call:
         return [self.learn, self.fn, self.args, self.kwargs, self.options, [value for *_, value in self.patches.users]]
 
 
-def _weights(learn: Learner) -> list[Tensor]:
+def weights_of(learn: Learner) -> list[Tensor]:
     return [*learn.model.parameters(), *learn.model.buffers()]
 
 
@@ -137,26 +137,23 @@ class Parcel:
                 raise _refusal(call, error) from error
             kinds = (Kind.CONTAINER, Kind.INSTANCE, Kind.OPAQUE, Kind.ARRAY, Kind.TENSOR)
             found = [obj for kind in kinds for obj in held.by_kind[kind]]
-            found += [*packer.code, *_weights(call.learn), *(inner for opt in held.stopped for inner in _nested(opt))]
+            found += [*packer.code, *weights_of(call.learn), *(inner for opt in held.stopped for inner in _nested(opt))]
             pickled = list(compress(found, map(packer.memo.copy().__contains__, map(id, found))))
             packer.dump(pickled)
             listed, table = packer.listed(), Packer()
             table.dump(Table(listed))
-            self.shared = listed + pickled
+            self.shared = _without_storages(listed) + pickled
         self.packed: Packed = [packer.packed()[0], *table.packed(), *packer.buffers]
 
-    def restore(self, packed: Packed) -> Any:
-        "Apply a worker's answer, and return its result."
-        changes, result = _reader(packed[0], iter(packed[1:]), self.shared).load()
-        for update, *args in changes:
-            update(*args)
-        self.learn._end_cleanup()
-        if self.learn.opt:
-            optimizers.match_state(self.learn.opt)
-        return result
+
+def _without_storages(listed: list[Any]) -> list[Any]:
+    "No answer names a storage, and holding one would keep it after its tensor has been moved or replaced."
+    return [object() if type(x) is torch.UntypedStorage else x for x in listed]
 
 
-def _reader(stream: Any, buffers: Iterator[Any], known: list[Any]) -> pickle.Unpickler:
+def reader_of(stream: Any, buffers: Iterator[Any], known: list[Any]) -> pickle.Unpickler:
+    "For a pickle that names the `known` objects by position."
+
     class Reader(pickle.Unpickler):
         persistent_load = staticmethod(known.__getitem__)
 
@@ -173,12 +170,9 @@ class Unpacked:
         buffers = iter(packed[2:])
         with bulk(torch_functions=True):
             listed, self.layouts = pickle.loads(packed[1], buffers=buffers).build()
-            reader = _reader(packed[0], buffers, listed)
+            reader = reader_of(packed[0], buffers, listed)
             call, left_out = reader.load()
-            # No answer names a storage, and holding one would keep it after its weight has gone to the device.
-            self.shared: list[Any] = [
-                object() if type(x) is torch.UntypedStorage else x for x in listed
-            ] + reader.load()
+            self.shared: list[Any] = _without_storages(listed) + reader.load()
             listed.clear()  # the reader's class is garbage only to the collector
         self.call: Call = call
         for owner, name, value in left_out:
@@ -219,7 +213,7 @@ class Changes:
         self.learn, self._shared = unpacked.call.learn, unpacked.shared
         self.left_behind: list[str] = []  # attributes of the user's objects that could not be sent back
         self._index = dict(zip(map(id, self._shared), count()))
-        self._weights = {id(t): t for t in _weights(self.learn) if id(t) in self._index}
+        self._weights = {id(t): t for t in weights_of(self.learn) if id(t) in self._index}
         self.frozen = Frozen(list(self._weights.values()))
         roots, without = [unpacked.call.roots(), modules.copies()], {*self._weights, *map(id, unpacked.layouts.tensors)}
         self._before = before = Snapshot(roots, OPTIMIZERS, without=without, known=unpacked.layouts)

@@ -54,9 +54,9 @@ class Core:
 
 @dataclass
 class Outcome:
-    "What a call has sent back so far."
+    "Where a call's answers go."
 
-    state: list[pickle.PickleBuffer] | None = None  # of the last finished epoch, and in the end with the result
+    receive: Callable[[list[bytearray]], None] = lambda answer: None  # each epoch's, and the last with the result
     stats: dict[int, Stats] = field(default_factory=dict)
 
 
@@ -207,9 +207,11 @@ class Pool:
                     for core in self.cores.values():
                         self._send(core, offers)
             case "state":
-                self._outcome.state = args[0]
+                self._outcome.receive(args[0])
             case "done":
-                self._outcome.state, self._outcome.stats[rank] = args[0] or self._outcome.state, args[1]
+                answer, self._outcome.stats[rank] = args
+                if answer:
+                    self._outcome.receive(answer)
             case "scratch":
                 self._scratch.append(args[0])
             case "error":

@@ -43,10 +43,11 @@ from fastai_xla.backend import compiles, private, replica, spawn
 from fastai_xla.train import agreement, loop, shares
 from fastai_xla.util import seeds
 from fastai_xla.util.channel import Channel
+from fastai_xla.util.memories import is_dense
 from fastai_xla.util.processes import describe, imports_done
 from fastai_xla.workers.arena import emptying, map_slots
 from fastai_xla.workers.board import Board
-from fastai_xla.workers.parcel import Changes, Packed, Unpacked
+from fastai_xla.workers.parcel import Changes, Packed, Unpacked, weights_of
 from fastai_xla.workers.progress import Output, RemoteBar
 from fastai_xla.workers.start import report_failures
 from fastai_xla.workers.surroundings import Process, Surroundings
@@ -147,11 +148,14 @@ def _run(
     process.enter(number, around, first_environ)
     with ExitStack() as stack:
         views = map_slots(link.arena, slots)
-        if replica.weights_mesh and replica.in_host_memory:  # or the host would hold the model three times
-            stack.enter_context(emptying(link.arena, slots, views))
         unpacked = Unpacked(views)
-        views.clear()
         call, learn = unpacked.call, unpacked.call.learn
+        if replica.weights_mesh:  # frozen weights wait there for the next call, unless that would make a third copy
+            frozen = [] if replica.in_host_memory else [t for t in weights_of(learn) if not t.requires_grad]
+            stack.enter_context(
+                emptying(link.arena, slots, views, but=[t.untyped_storage() for t in frozen if is_dense(t)])
+            )
+        views.clear()
         process.patch(call.patches)
         changes = Changes(unpacked) if answers else None
         seeds.set_state(around.random)

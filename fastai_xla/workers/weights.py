@@ -69,7 +69,7 @@ class Frozen:
         return then is not None and self._graphs is not None and identity_of(t, self._graphs) == then
 
     def fetch_changed(self, tensors: list[Tensor], fetch: Fetch) -> dict[int, Tensor]:
-        "Those of `tensors` that may have changed, on the host, by `id`."
+        "Those of `tensors` that may have changed, on the host, by `id`. One that has been among them always is."
         tensors = [t for t in tensors if not self._is_as_uploaded(t)]
         trained = [t for t in tensors if id(t) not in self._digests]
         changed = {}
@@ -77,4 +77,6 @@ class Frozen:
             for t, value in zip(chunk, fetch(chunk), strict=True):
                 if id(t) not in self._digests or _digest(value) != self._digests[id(t)]:
                     changed[id(t)] = value
+                    self._digests.pop(id(t), None)
+                    self._identities.pop(id(t), None)
         return changed
