@@ -81,7 +81,10 @@ class XLAReport(Table):
 
     def _rows(self) -> list[tuple[str, list[str]]]:
         total = sum(self.seconds.values()) or 1
-        speed = f"{self.items_per_second:,.0f} items a second ({self.items_per_second_free_data:,.0f} with free data)"
+        now, free = (
+            f"{n:,.0f}" if n >= 10 else f"{n:.2g}" for n in (self.items_per_second, self.items_per_second_free_data)
+        )
+        speed = f"{now} items a second ({free} with free data)"
         compiles = [f"{c.phase} step {c.step}: {c.cause}" for c in self.compiles]
         return [
             ("Device", [f"{self.device}, {self.cores} core{'s' * (self.cores > 1)}"]),

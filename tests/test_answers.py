@@ -26,7 +26,6 @@ def after_each_answer(monkeypatch):
 
     def looking(self, answer):
         receive(self, answer)
-        answer.clear()  # as the pool lets go of it
         for look in looks:
             look()
 

@@ -134,6 +134,8 @@ class Live:
         found = [known for key in keys if (known := self._by_id.get(key)) and known.newer is not None]
         if found:
             self.needs_sync = True
+            if self.replica.mesh:  # `assign` would wait for the same, and that would look like tracing
+                self.replica.wait()
             with uninterrupted(), torch.no_grad(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
                 for known in found:
                     if (t := known.tensor()) is not None and known.newer is not None:

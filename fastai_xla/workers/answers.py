@@ -13,7 +13,9 @@ answer has those too, so the learner ends as the last alone would have left it."
 __all__ = []
 
 # %% ../../nbs/workers/answers.ipynb #c12e8adf
+import ctypes
 import pickle
+from collections.abc import Iterator
 from typing import Any
 
 from fastai_xla.overrides import optimizers
@@ -24,6 +26,20 @@ from fastai_xla.workers.parcel import OPTIMIZERS, Packed, Parcel, reader_of, wei
 
 # %% ../../nbs/workers/answers.ipynb #01af9406
 LARGE = 2**27  # bytes
+
+
+def _return_free_memory() -> None:
+    "glibc keeps freed blocks of up to 32 MiB, which is the size of many a weight."
+    ctypes.CDLL(None).malloc_trim(0)
+
+
+def _handed_over(answer: Packed) -> Iterator[Any]:
+    "The parts of `answer`, which is left empty."
+    answer.reverse()
+    while answer:
+        if memoryview(answer[-1]).nbytes >= 2**22:
+            _return_free_memory()
+        yield answer.pop()
 
 
 class Answers:
@@ -43,13 +59,14 @@ class Answers:
             with uninterrupted():
                 self._load()
                 self._take_trained()
+            _return_free_memory()
 
     def _load(self) -> None:
         "The latest answer that loads."
         while self._unread:
-            stream, *buffers = self._unread.pop()
+            parts = _handed_over(self._unread.pop())
             try:
-                self._changes, self._result = reader_of(stream, iter(buffers), self._parcel.shared).load()
+                self._changes, self._result = reader_of(next(parts), parts, self._parcel.shared).load()
             except Exception as error:
                 self._failure = self._failure or error
             else:
