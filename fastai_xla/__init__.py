@@ -95,7 +95,7 @@ Modules:
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
 - `fastai_xla.util.memories`: Describe, send and rebuild many tensors and arrays at once.
-- `fastai_xla.util.memory`: Tell from a failure whether memory ran out, and what to do about it.
+- `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
 - `fastai_xla.util.objects`: Tell the user's code from installed code, and name what an object holds.
 - `fastai_xla.util.parametrized`: Send a module that has parametrizations to another process.

@@ -15,6 +15,8 @@ import struct
 import threading
 from typing import Any
 
+from fastai_xla.util import memory
+
 # %% ../../nbs/util/channel.ipynb #7db4efe8
 class Channel:
     "One end of a private connection."
@@ -33,8 +35,10 @@ class Channel:
             for view, buffer in zip(views, buffers, strict=True):
                 self.sock.sendall(view)
                 if release:
+                    size = len(view)
                     view.release()
                     buffer.release()
+                    memory.give_back(size)
 
     def receive(self) -> Any:
         "The next message; raises `EOFError` once the other end is gone."

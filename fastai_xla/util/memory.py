@@ -1,4 +1,4 @@
-"""Tell from a failure whether memory ran out, and what to do about it.
+"""Give memory back, and tell from a failure whether it ran out and what to do about that.
 
 A chip that is full raises an error. A host that is full usually says nothing: the kernel ends some process with `SIGKILL`.
 Workers, loader processes and the processes of `xla_check` all get their diagnosis here."""
@@ -9,6 +9,7 @@ Workers, loader processes and the processes of `xla_check` all get their diagnos
 __all__ = []
 
 # %% ../../nbs/util/memory.ipynb #7e723e35
+import ctypes
 import signal
 
 # %% ../../nbs/util/memory.ipynb #9afafc33
@@ -23,6 +24,12 @@ SHARDED = "The chips are out of memory, though they share the model."  # a worke
 def size(count: int) -> str:
     "`count` bytes, for a reader."
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
+
+
+def give_back(moved: int) -> None:
+    "Return freed memory to the system, if the bytes `moved` are many. glibc would keep blocks of up to 32 MiB."
+    if moved >= 2**22:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def is_chip_full(output: str) -> bool:

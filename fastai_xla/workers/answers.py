@@ -13,13 +13,12 @@ answer has those too, so the learner ends as the last alone would have left it."
 __all__ = []
 
 # %% ../../nbs/workers/answers.ipynb #c12e8adf
-import ctypes
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
 from fastai_xla.overrides import optimizers
-from fastai_xla.util import trees
+from fastai_xla.util import memory, trees
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.workers import updates
 from fastai_xla.workers.parcel import OPTIMIZERS, Packed, Parcel, reader_of, weights_of
@@ -28,17 +27,11 @@ from fastai_xla.workers.parcel import OPTIMIZERS, Packed, Parcel, reader_of, wei
 LARGE = 2**27  # bytes
 
 
-def _return_free_memory() -> None:
-    "glibc keeps freed blocks of up to 32 MiB, which is the size of many a weight."
-    ctypes.CDLL(None).malloc_trim(0)
-
-
 def _handed_over(answer: Packed) -> Iterator[Any]:
     "The parts of `answer`, which is left empty."
     answer.reverse()
     while answer:
-        if memoryview(answer[-1]).nbytes >= 2**22:
-            _return_free_memory()
+        memory.give_back(memoryview(answer[-1]).nbytes)
         yield answer.pop()
 
 
@@ -55,11 +48,11 @@ class Answers:
     def receive(self, answer: Packed) -> None:
         self._parcel.packed.clear()  # the workers have it, and it would hold on to the optimizer's old state
         self._unread, self._failure = [*self._unread[-1:], answer], None
-        if sum(memoryview(part).nbytes for part in answer) >= LARGE:
+        if (size := sum(memoryview(part).nbytes for part in answer)) >= LARGE:
             with uninterrupted():
                 self._load()
                 self._take_trained()
-            _return_free_memory()
+            memory.give_back(size)
 
     def _load(self) -> None:
         "The latest answer that loads."
