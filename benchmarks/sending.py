@@ -32,11 +32,9 @@ def measure(count=100_000, cores=1):
     learn = Learner(dls, model, CrossEntropyLossFlat())
     learn.xla_fit(2, cbs=(epoch := Epoch()), num_cores=cores)
     fixed = statistics.median(seconds(learn.xla_run, lambda learn: None, num_cores=cores) for _ in range(3))
-    yield (
-        f"Sending a list of {count:,} tensor pairs to warm workers, and checking it for changes afterwards",
-        f"{fixed:.2f} s a call, {fixed / epoch.seconds:.2f} of an epoch's {epoch.seconds:.1f} s",
-    )
+    figure = f"Sending a list of {count:,} tensor pairs to warm workers, and checking it for changes afterwards"
+    return [(figure, f"{fixed:.2f} s a call, {fixed / epoch.seconds:.2f} of an epoch's {epoch.seconds:.1f} s")]
 
 
 if __name__ == "__main__":
-    print(*next(measure()), sep=": ")
+    print(*measure()[0], sep=": ")
