@@ -53,7 +53,7 @@ def upload(tensors: Sequence[Tensor], device: torch.device, specs: list[object] 
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:
     "Device `tensors` on the CPU, in one blocking read."
-    return [t.detach() for t in _C._xla_get_cpu_tensors(list(tensors))] if tensors else []
+    return [t.data for t in _C._xla_get_cpu_tensors(list(tensors))] if tensors else []
 
 
 def shardings(tensors: Sequence[Tensor]) -> list[str]:

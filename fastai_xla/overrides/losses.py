@@ -69,14 +69,14 @@ def compute(loss_func: Loss, pred: Any, *targets: Any) -> Tensor:
     ):
         return loss_func(pred, *targets)
     flat: Any = loss_func
-    pred, target = (t.transpose(flat.axis, -1).contiguous() for t in (pred, *targets))
+    pred, target = (t if flat.axis == -1 else t.transpose(flat.axis, -1) for t in (pred, *targets))
     dtype = target.dtype
     if flat.floatify and dtype != torch.float16:
         target = target.float()
     elif dtype in (torch.int8, torch.int16, torch.int32):
         target = target.long()
     if flat.flatten:
-        pred, target = pred.view(-1, pred.shape[-1]) if flat.is_2d else pred.view(-1), target.view(-1)
+        pred, target = pred.reshape((-1, pred.shape[-1]) if flat.is_2d else -1), target.reshape(-1)
     return torch.as_subclass(flat.func(pred, target), TensorBase)  # type: ignore[attr-defined,no-any-return]
 
 

@@ -204,7 +204,8 @@ class Tally:
             smooth.accumulate(_Then(self.learn, **fields))
             return
         smooth.count += 1
-        smooth.val = torch.lerp(trees.plain(fields["loss"]).detach().mean(), trees.plain(smooth.val), smooth.beta)
+        loss = trees.plain(fields["loss"]).data
+        smooth.val = torch.lerp(loss.mean() if loss.ndim else loss, trees.plain(smooth.val), smooth.beta)
 
     def settle(self, until: int) -> None:
         "Give the metrics and `get_preds` the records up to step `until`. All cores call this together."

@@ -128,7 +128,7 @@ _NOTHING = torch.empty(0)
 
 def _blank(argument: object) -> object:
     if type(argument) is tuple:
-        return tuple([x if type(x) is int else _blank(x) for x in argument])
+        return tuple([x if type(x) in trees.SCALARS else _blank(x) for x in argument])
     return _NOTHING if isinstance(argument, Tensor) else trees.remap(lambda _: _NOTHING, argument)
 
 

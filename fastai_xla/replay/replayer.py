@@ -483,7 +483,7 @@ class Replayer(TorchFunctionMode):
         "The CPU tensor `value` on the device, as an input of the graph."
         step = self._progress
         with _own_calls():
-            value = value.detach().clone(memory_format=torch.contiguous_format)
+            value = value.data.clone(memory_format=torch.contiguous_format)
             if step.tape:
                 step.tape.fed[step.tape.next_slot()] = value
                 t: Tensor = self._on_tape(step.tape, _fed, (tuple(value.shape), value.dtype), {})

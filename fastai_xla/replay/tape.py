@@ -118,6 +118,10 @@ def involves_device(part: object) -> bool:
     return type(part) is Slot or names_device(part, "xla")
 
 
+def _is_answer(result: object) -> bool:
+    return all(map(_is_answer, result)) if type(result) is tuple else isinstance(result, ANSWERS)
+
+
 def _slots_in(part: object) -> list[int]:
     if type(part) is tuple:
         return [index for inner in part for index in _slots_in(inner)]
@@ -322,7 +326,7 @@ class Tape:
             return Made(self.add(result) if index is None else index, type(result), template_of(result))
         if isinstance(result, ANSWERS):
             return result
-        if type(result) is tuple and all(isinstance(part, ANSWERS) for part in result):
+        if type(result) is tuple and _is_answer(result):
             return Answer(result)
         if isinstance(result, tuple | list):
             return type(result)([self.note(part) for part in result])

@@ -28,8 +28,8 @@ def _having(params: list[Tensor]) -> tuple[int, ...]:
     return tuple(i for i, p in enumerate(params) if p.grad is not None)
 
 
-def _trained(params: list[Tensor]) -> tuple[int, ...]:
-    return tuple(i for i, p in enumerate(params) if p.requires_grad)
+def _having_and_trained(params: list[Tensor]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    return _having(params), tuple(i for i, p in enumerate(params) if p.requires_grad)
 
 
 def _fill(params: list[Tensor]) -> None:
@@ -37,9 +37,12 @@ def _fill(params: list[Tensor]) -> None:
         p.grad = torch.zeros_like(p)
 
 
-def _drop(params: list[Tensor]) -> None:
-    for p in params:
-        p.grad = None
+def _drop(params: list[Tensor]) -> tuple[int, ...]:
+    "Returns the places of those that had a gradient."
+    having = _having(params)
+    for i in having:
+        params[i].grad = None
+    return having
 
 
 class Gradients:
@@ -73,11 +76,11 @@ class Gradients:
     def average(self) -> None:
         "Leave each gradient averaged over the cores, and one of zeros where fastai would have that."
         call, replica, params, zeroed = self.replayer.call, self.replica, self._all(), self.zeroed
-        having, trained = set(call(_having, params)), call(_trained, params)
-        wanted = having.union([i for i, key in enumerate(map(id, params)) if key in zeroed])
+        having, trained = call(_having_and_trained, params)
+        wanted = {*having, *[i for i, key in enumerate(map(id, params)) if key in zeroed]}
         if any([id(params[i]) not in zeroed for i in trained]):  # a layer that one core skipped still needs its place
             wanted = set().union(*replica.exchange("the backward pass", wanted))
-        if missing := wanted - having:
+        if missing := wanted.difference(having):
             call(_fill, [params[i] for i in sorted(missing)])
         if replica.cores > 1:
             call(self._average, [params[i] for i in trained if i in wanted])
@@ -115,9 +118,7 @@ class Gradients:
     def clear(self) -> None:
         opt, params = self.learn.opt, self._of_optimizer()
         if optimizers.is_known(opt):
-            having = [params[i] for i in self.replayer.call(_having, params)]
-            self.zeroed.update(map(id, having))
-            self.replayer.call(_drop, having)
+            self.zeroed.update([id(params[i]) for i in self.replayer.call(_drop, params)])
         else:
             opt.zero_grad()
             self.zeroed.difference_update(map(id, params))

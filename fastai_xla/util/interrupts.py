@@ -6,6 +6,7 @@
 __all__ = []
 
 # %% ../../nbs/util/interrupts.ipynb #82976d6a
+import _signal  # type: ignore[import-not-found]
 import signal
 import threading
 from collections.abc import Iterator
@@ -15,14 +16,15 @@ from contextlib import contextmanager
 @contextmanager
 def uninterrupted() -> Iterator[None]:
     "Deliver an interrupt that arrives during the block at its end."
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+    # Every step comes here, and `signal`'s own wrappers raise and catch an exception for each handler that they return.
+    if threading.current_thread() is not threading.main_thread() or not callable(_signal.getsignal(signal.SIGINT)):
         yield  # only the main thread is ever interrupted
         return
     arrived: list[int] = []
-    handler = signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
+    handler = _signal.signal(signal.SIGINT, lambda number, frame: arrived.append(number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(signal.SIGINT, handler)
         if arrived:
             signal.raise_signal(signal.SIGINT)

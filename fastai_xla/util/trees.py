@@ -16,7 +16,7 @@ from fastcore.foundation import L
 from torch import Tensor
 
 # %% ../../nbs/util/trees.ipynb #6f6cf15b
-SEQUENCES, SCALARS = (tuple, list, L), frozenset((int, float, bool, str, type(None)))
+SEQUENCES, SCALARS = (tuple, list, L), frozenset((int, float, bool, str, type(None), slice, type(...)))
 
 
 def leaves(tree: object) -> Iterator[Any]:
@@ -37,11 +37,13 @@ def tensors(tree: object) -> list[Tensor]:
         return [tree]
     found, waiting = [], [tree]  # every step comes here, and nested generators are slow
     while waiting:
-        if isinstance(x := waiting.pop(), Tensor):
+        if type(x := waiting.pop()) in SCALARS:
+            continue
+        if isinstance(x, Tensor):
             found.append(x)
         elif isinstance(x, SEQUENCES):
             waiting += reversed(list(x))
-        elif type(x) not in SCALARS and isinstance(x, MutableMapping):
+        elif isinstance(x, MutableMapping):
             waiting += reversed(list(x.values()))
     return found
 
