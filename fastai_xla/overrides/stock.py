@@ -113,17 +113,10 @@ def fingerprint(code: CodeType) -> str | None:
     return f"{zlib.crc32(ast.unparse(function).encode()):08x}"
 
 
-_checked: dict[str, CodeType] = {}  # each step asks, and a code object is slow to hash
-
-
 def is_known(function: object) -> bool:
     "Whether `function` is one of `KNOWN`, unchanged."
     code, name = getattr(function, "__code__", None), getattr(function, "__qualname__", "")
-    if code is None or name not in KNOWN:
-        return False
-    if _checked.get(name) is not code and fingerprint(code) in KNOWN[name].split():
-        _checked[name] = code
-    return _checked.get(name) is code
+    return code is not None and name in KNOWN and fingerprint(code) in KNOWN[name].split()
 
 
 @functools.lru_cache(maxsize=256)
