@@ -17,6 +17,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 from torch.utils.data import Subset
 
@@ -68,16 +69,21 @@ def failure(subject: str, error: BaseException, file: str | None = None) -> Load
     return LoadError(f"{subject}{f' ({file})' if file else ''} could not be loaded: {headline}\n\n{lines.rstrip()}")
 
 # %% ../../nbs/data/errors.ipynb #a2a6dafa
-@contextmanager
-def loading_item(dataset: object, index: object, place: str = "") -> Iterator[None]:
+@dataclass(slots=True)
+class loading_item:  # every item comes here, and `contextmanager` is slow
     "Name the item at `index` if the block fails. `place` says what the index counts, if not the items of `dataset`."
-    try:
-        yield
-    except LoadError:
-        raise
-    except Exception as error:
-        file = _file_in_hand(error) or _listed_file(dataset, index)
-        raise failure(f"Item {index}{place}", error, file) from error
+
+    dataset: object
+    index: object
+    place: str = ""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, frames: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, LoadError):
+            file = _file_in_hand(error) or _listed_file(self.dataset, self.index)
+            raise failure(f"Item {self.index}{self.place}", error, file) from error
 
 
 def _odd_one(items: Sequence[object]) -> int | None:

@@ -36,6 +36,8 @@ import joblib  # type: ignore[import-untyped]
 import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
+from numpy.typing import NDArray
+from torch import Tensor
 
 from fastai_xla.data.errors import LoadError, failure
 from fastai_xla.data.images import has_images
@@ -44,6 +46,7 @@ from fastai_xla.data.sources import Job, Source, Stream
 from fastai_xla.data.streams import Piece, Reader, Share, Verdict
 from fastai_xla.util import memory, trees
 from fastai_xla.util.channel import Channel
+from fastai_xla.util.memories import is_dense
 from fastai_xla.util.objects import is_users_class, with_subclasses
 from fastai_xla.util.pickling import Packer, unpacker
 from fastai_xla.util.processes import ending
@@ -69,17 +72,33 @@ def _class_at(address: int, name: str) -> type:
     raise TypeError(f"A batch holds a `{name}`, a class made while loading. Define it outside the dataset's methods.")
 
 
+@functools.lru_cache(maxsize=64)
+def _has_no_import(cls: type) -> bool:
+    return is_users_class(cls) or "<locals>" in cls.__qualname__
+
+
+def _from_array(array: "NDArray[Any]", cls: type[Tensor], attributes: dict[str, Any]) -> Tensor:
+    t = torch.from_numpy(array)
+    t = t if cls is Tensor else Tensor._make_subclass(cls, t)
+    vars(t).update(attributes)
+    return t
+
+
 class _BatchPacker(Packer):
-    "A fork shares its parent's addresses, so a class from a cell need not be sent."
+    """A fork shares its parent's addresses, so a class from a cell need not be sent.
+
+    Tensors go as NumPy's arrays where they can, which the step's process unpacks in fewer calls.
+    """
 
     def reducer_override(self, obj: object) -> Any:
-        if (
-            isinstance(obj, torch.Tensor)
-            and obj.layout == torch.strided
-            and obj.untyped_storage().nbytes() > 2 * obj.nbytes
-        ):
-            obj = trees.like(trees.plain(obj).clone(), obj)  # a few rows of the dataset would bring all of it
-        if isinstance(obj, type) and (is_users_class(obj) or "<locals>" in obj.__qualname__):
+        if isinstance(obj, Tensor):
+            with torch._C.DisableTorchFunctionSubclass():  # type: ignore[no-untyped-call]
+                if is_dense(obj) and obj.is_contiguous() and not obj.requires_grad:
+                    with suppress(TypeError):  # such as bfloat16
+                        return _from_array, (Tensor.numpy(obj.resolve_neg()), type(obj), vars(obj))
+            if obj.layout == torch.strided and obj.untyped_storage().nbytes() > 2 * obj.nbytes:
+                obj = trees.like(trees.plain(obj).clone(), obj)  # a few rows of the dataset would bring all of it
+        if isinstance(obj, type) and _has_no_import(obj):
             return _class_at, (id(obj), obj.__qualname__)
         return super().reducer_override(obj)
 
@@ -99,7 +118,7 @@ def _work(source: Source, index: int, channel: Channel) -> None:
         packer.dump((loaded, warned, dict(source.costs)))
         warned.clear()
         source.costs.clear()
-        channel.send(packer.packed())
+        channel.send([packer.stream.getvalue(), *packer.buffers])  # a small batch then takes no read of its own
 
     try:
         source.costs.clear()

@@ -29,7 +29,7 @@ class Channel:
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(message, protocol=5, buffer_callback=buffers.append)
         views = [buffer.raw() for buffer in buffers]
-        sizes = struct.pack(f"{len(views) + 2}Q", len(views) + 1, len(head), *map(len, views))
+        sizes = struct.pack(f"{len(views) + 2}Q", len(views), len(head), *map(len, views))
         with self._sending:
             self.sock.sendall(sizes + head)
             for view, buffer in zip(views, buffers, strict=True):
@@ -42,9 +42,10 @@ class Channel:
 
     def receive(self) -> Any:
         "The next message; raises `EOFError` once the other end is gone."
-        (count,) = struct.unpack("Q", self._read(8))
-        head, *buffers = map(self._read, struct.unpack(f"{count}Q", self._read(8 * count)))
-        return pickle.loads(head, buffers=buffers)
+        count, size = struct.unpack("2Q", self._read(16))
+        data = self._read(8 * count + size)
+        buffers = list(map(self._read, struct.unpack_from(f"{count}Q", data)))
+        return pickle.loads(memoryview(data)[8 * count :], buffers=buffers)
 
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
