@@ -254,6 +254,39 @@ def test_reading_the_loss_costs_one_read_and_not_the_replay(cores, event):
         assert ours.seen == pytest.approx(theirs.seen, abs=1e-5)
 
 
+FROM_THE_BATCH = {  # each changes `t`, which follows from the batch, and says whether the host can know the result
+    "a number that varies": (lambda cb, t: t.mul_(1 + cb.train_iter / 7), True),
+    "through a view": (lambda cb, t: t[:, :3].add_(1.5), True),
+    "with the prediction": (lambda cb, t: t[:, :10].add_(cb.pred.detach()), False),
+    "as an `out`": (lambda cb, t: torch.tanh(cb.pred.detach()[:, :1].expand(-1, 64), out=t), False),
+}
+
+
+@on(1)
+@pytest.mark.filterwarnings("ignore:Every step waits")
+@pytest.mark.parametrize("event", ["after_loss", "after_batch"])
+@pytest.mark.parametrize("name", FROM_THE_BATCH)
+def test_a_rare_read_sees_what_a_replayed_step_did_to_its_batch(cores, name, event):
+    change, host_knows = FROM_THE_BATCH[name]
+
+    def prepare(cb):
+        cb.t = cb.x * 2
+        change(cb, cb.t)
+
+    def look(cb):
+        if cb.train_iter % 5 == 4:
+            cb.seen.append(cb.t.tolist())
+
+    ours, theirs = (Callback(after_pred=prepare, **{event: look}) for _ in range(2))
+    for cb in (ours, theirs):
+        cb.seen, cb.run_valid = [], False
+    learner(dls=LONG).fit(2, cbs=theirs)
+    (learn := learner(dls=LONG)).xla_fit(2, cbs=ours, num_cores=cores)
+    report = learn.xla_report()
+    torch.testing.assert_close(tensor(ours.seen), tensor(theirs.seen), atol=1e-4, rtol=1e-5)
+    assert len(ours.seen) >= 4 and report.replayed >= 0.7 * report.steps and bool(report.reads) != host_knows
+
+
 class Switch(Callback):
     "Makes one `change` before step `at`."
 

@@ -117,7 +117,7 @@ def test_the_installed_fastai_is_known():
 
     def find(name):
         owner, _, method = name.partition(".")
-        found = getattr(fastai.text.all, owner)
+        found = getattr(fastai.optimizer if owner == "_BaseOptimizer" else fastai.text.all, owner)
         if owner == "combine_scheds":
             return found([1.0], [noop])
         return getattr(found, method) if method else found

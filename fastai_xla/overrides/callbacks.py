@@ -32,7 +32,7 @@ from torch import Tensor
 
 from fastai_xla.overrides import stock
 from fastai_xla.overrides.metrics import StepResult, Tally
-from fastai_xla.overrides.schedules import value_at
+from fastai_xla.overrides.schedules import set_hyper, value_at
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def _schedule(step: Step, cb: Callback) -> None:
             return
         opt, position = cb.opt, cb.pct_train
         for name, schedule in cb.scheds.items():
-            opt.set_hyper(name, value_at(schedule, position))
+            set_hyper(opt, name, value_at(schedule, position))
 
 
 def _stop_on_nan(step: Step, cb: Callback) -> None:

@@ -88,6 +88,15 @@ def _is_flat(loss_func: Loss) -> bool:
     return type(func).__module__ == "torch.nn.modules.loss" and not (func._forward_hooks or func._forward_pre_hooks)
 
 
+def is_bare(loss: object) -> bool:
+    "Whether `loss` is a `TensorBase` with nothing of its own, whose slow Python a call can do without."
+    return type(loss) is TensorBase and not vars(loss)
+
+
+def copy_of_bare(loss: Tensor) -> Tensor:
+    return trees.like(trees.plain(loss).clone(), loss)
+
+
 def has_no_target(loss_func: Loss, batch: object) -> bool:
     "Whether some tensor in `batch` consists of targets that are ignored."
     ignored: Any = setting(loss_func, "ignore_index", -100)

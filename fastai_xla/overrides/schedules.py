@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from fastai.optimizer import Optimizer
 
 from fastai_xla.overrides.stock import is_known
 
@@ -27,8 +28,18 @@ def value_at(schedule: Callable[[float], Any], position: float) -> Any:
     ends, parts = cells["pcts"].cell_contents, cells["scheds"].cell_contents
     if ends.dtype != torch.float32:
         return schedule(position)
-    ends, place = ends.numpy(), np.float32(position)
-    i = min(bisect_right(ends, place) - 1, len(ends) - 2)
-    if ends[i + 1] == ends[i]:  # NumPy would warn of the division
+    ends, place = ends.tolist(), np.float32(position)
+    i = min(bisect_right(ends, float(place)) - 1, len(ends) - 2)
+    start, end = map(np.float32, ends[i : i + 2])
+    if start == end:  # NumPy would warn of the division
         return schedule(position)
-    return parts[i](float((place - ends[i]) / (ends[i + 1] - ends[i])))
+    return parts[i](float((place - start) / (end - start)))
+
+
+def set_hyper(opt: Optimizer, name: str, value: Any) -> None:
+    "`opt.set_hyper(name, value)`, without the lists that it makes of a number, or of an array with one for each group."
+    groups = len(opt.param_lists) if is_known(opt.set_hyper) else 0
+    if groups and (type(value) is float or (type(value) is np.ndarray and value.shape == (groups,))):
+        opt._set_hyper(name, [value] * groups if type(value) is float else value)
+    else:
+        opt.set_hyper(name, value)

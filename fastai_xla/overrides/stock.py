@@ -34,6 +34,7 @@ KNOWN: dict[str, str] = {  # from fastai 2.8.8 on
     "Learner._call_one": "6adf682c",
     "Learner.__call__": "08dfc175",
     "Callback.__call__": "730662fc",
+    "_BaseOptimizer.set_hyper": "fc36ae1f",
     "Optimizer.step": "41e40332",
     "Optimizer.zero_grad": "1ab5f1f3",
     "Lookahead.step": "a5800cfa",

@@ -62,11 +62,8 @@ def storage_of(t: Tensor) -> int:
 
 def is_ordinary(t: Tensor) -> bool:
     "Whether `t` is one of XLA's own tensors. A compiler's fake ones claim the device too, and have no buffer."
-    return (
-        t.device.type == "xla"
-        and torch._is_functional_tensor(t)
-        and type(t).__torch_dispatch__ is Tensor.__torch_dispatch__
-    )
+    on_device: bool = t.is_xla  # type: ignore[attr-defined]
+    return on_device and type(t).__torch_dispatch__ is Tensor.__torch_dispatch__ and torch._is_functional_tensor(t)
 
 
 @dataclass(slots=True)
@@ -85,6 +82,7 @@ class Live:
         self.replica = replica
         self.needs_sync = True  # something may have been traced outside a tape
         self.bundle_of: dict[int, Bundle] = {}  # by the id of a member
+        self.watched: Collection[int] = ()  # ids of tensors, until what is known of one of them is forgotten
         self._upset = 0
         self._by_id: dict[int, _Known] = {}
         self._by_storage: dict[int, int] = {}
@@ -110,6 +108,7 @@ class Live:
     def _forget(self, key: int) -> _Known | None:
         if known := self._by_id.pop(key, None):
             del self._by_storage[known.storage]
+            self.watched = () if key in self.watched else self.watched
         return known
 
     def values(self, tensors: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -39,7 +39,7 @@ from fastai_xla.replay.graph import Graph, GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
 from fastai_xla.replay.runner import Runner
-from fastai_xla.replay.tape import STRAYS, Constants, Node, Start, Tape, involves_device, rebuild
+from fastai_xla.replay.tape import STRAYS, Constants, Node, Start, Tape, involves_device
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -71,10 +71,23 @@ class _Progress:
     overwrite: bool
     copies: HostCopies = field(default_factory=HostCopies)
     tape: Tape | None = None  # none while tracing
+    followed: Tape | None = None  # it may have calls that `copies` has not seen
     builder: GraphBuilder | None = None  # only while recording
     replayed: bool = True
     reasons: list[str] = field(default_factory=list)
     novelty: str = "the graph changes from step to step"  # where it left the tape
+
+    def current_copies(self) -> HostCopies:
+        if self.followed:
+            with _own_calls():
+                for call in self.followed.recall(self.copies.find):
+                    if call[0] is not _fed:
+                        self.copies.see(*call)
+        return self.copies
+
+    def stop_following(self) -> None:
+        self.current_copies()
+        self.followed = None
 
     def stop_recording(self) -> None:
         if self.builder:
@@ -187,7 +200,7 @@ class Replayer(TorchFunctionMode):
         step.seed += 1
         if on_tape:
             with _own_calls():
-                step.tape = self._new_tape()
+                step.tape = step.followed = self._new_tape()
         else:
             replica.seed(step.seed)
 
@@ -236,6 +249,7 @@ class Replayer(TorchFunctionMode):
         step = self._progress
         on_tape = step.tape is not None
         self.run_graph()
+        step.stop_following()
         self._begin_graph(on_tape and not step.reasons)
 
     def _variant(self, tape: Tape) -> list[Graph]:
@@ -298,6 +312,7 @@ class Replayer(TorchFunctionMode):
         step, replica, live = self._progress, self.replica, self.live
         tape, step.tape, step.replayed, replica.pending = step.tape, None, False, False
         assert tape
+        step.stop_following()
         tape.let_go()
         with _own_calls():
             live.write_back()
@@ -314,14 +329,9 @@ class Replayer(TorchFunctionMode):
                 self.give_up(f"the step {reason}")
             values = dict(tape.inputs)
             for position, node in enumerate(tape.path):
-                func, args, kwargs, grad, autocast, _ = node.key
+                grad, autocast = node.key[3:5]
                 with torch.set_grad_enabled(grad), torch.autocast("xla", autocast or torch.bfloat16, bool(autocast)):
-                    names, parts = kwargs[: len(kwargs) // 2], kwargs[len(kwargs) // 2 :]
-                    call = (
-                        rebuild((tuple, *args), values),
-                        dict(zip(names, rebuild((tuple, *parts), values), strict=True)),
-                    )
-                    tape.fill(node.result, self._make(tape, builder, position, func, *call), values)
+                    tape.fill(node.result, self._make(tape, builder, position, *node.call(values)), values)
 
     def give_up(self, reason: str) -> None:
         "Trace the rest of the step."
@@ -369,13 +379,14 @@ class Replayer(TorchFunctionMode):
         assert step
         tape = step.tape
         if tape and not step.builder and (result := tape.repeat(func, args, kwargs)) is not STRAYS:
-            step.copies.see(func, args, kwargs, result)  # most calls end here
-            return result
+            return result  # most calls end here
         name = getattr(func, "__name__", "")
         if name in READS and is_read(func, args, kwargs):
             return self._read(func, args, kwargs)
-        if name == "nonzero" and not kwargs and (value := step.copies.value(args[0])) is not None and value.all():
-            return self.feed(value.nonzero())  # as DeBERTa looks for unlabelled items. Any gap would change the shape
+        if name == "nonzero" and not kwargs:  # as DeBERTa looks for unlabelled items
+            value = step.current_copies().value(args[0])
+            if value is not None and value.all():  # any gap would change the shape
+                return self.feed(value.nonzero())
         if func is unseen.out_of_sight:
             return self.give_up(f"{args[0]} runs at {users_line()}") if step.tape or step.reasons else None
         if step.tape:
@@ -386,6 +397,7 @@ class Replayer(TorchFunctionMode):
         tensors = [t for t in trees.tensors((args, kwargs)) if not t.is_cpu]
         if not tensors and not any(names_device(x, "xla") for x in (*args, *kwargs.values())):
             return func(*args, **kwargs)
+        step.stop_following()
         self.live.expose(tensors)
         if name_of(func) in arguments.SHARES and tensors and not self.replica.graphs.pending(tensors[-1:])[0]:
             args = arguments.unshared(name_of(func), args, kwargs)
@@ -403,22 +415,21 @@ class Replayer(TorchFunctionMode):
             tape.node.usual = node
             tape.advance(node, number)
             self.replica.pending |= node.collective
-            result = tape.answer(node.result)
-        else:
-            unusual, tape.unusual = tape.unusual, []
-            if func is not _fed and not involves_device(key[1:3]):
-                return func(*args, **kwargs)
-            if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
-                return self._from_host(func(*args, **{**kwargs, "device": "cpu"}))
-            if unusual:
-                args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self.feed)
-                tape.describe_all((*args, *kwargs.values()))
-                if tape.unusual:
-                    raise Unreplayable(f"is given a {type(tape.unusual[0]).__name__}")
-                return self._call(func, args, kwargs)
-            tape.new_inputs.clear()
-            node = node or Node(key, number=number, signature=None if key[-1] else tape.signature(func, args, kwargs))
-            result = self._record(tape, node, number, bare, named)
+            return tape.answer(node.result)
+        unusual, tape.unusual = tape.unusual, []
+        if func is not _fed and not involves_device(key[1]):
+            return func(*args, **kwargs)
+        if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
+            return self._from_host(func(*args, **{**kwargs, "device": "cpu"}))
+        if unusual:
+            args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self.feed)
+            tape.describe_all((*args, *kwargs.values()))
+            if tape.unusual:
+                raise Unreplayable(f"is given a {type(tape.unusual[0]).__name__}")
+            return self._call(func, args, kwargs)
+        tape.new_inputs.clear()
+        node = node or Node(key, number=number, signature=None if key[-1] else tape.signature(func, args, kwargs))
+        result = self._record(tape, node, number, bare, named)
         if func is not _fed:
             step.copies.see(func, args, kwargs, result)
         return result
@@ -479,11 +490,11 @@ class Replayer(TorchFunctionMode):
             args, kwargs = numbers.put_in(func, args, kwargs, node.number)
         return self.trace(func, args, kwargs)
 
-    def feed(self, value: Tensor) -> Tensor:
-        "The CPU tensor `value` on the device, as an input of the graph."
+    def feed(self, value: Tensor, copy: bool = True) -> Tensor:
+        "The CPU tensor `value` on the device, as an input of the graph. It needs a `copy` if other code holds it."
         step = self._progress
         with _own_calls():
-            value = value.data.clone(memory_format=torch.contiguous_format)
+            value = value.data.clone(memory_format=torch.contiguous_format) if copy else value
             if step.tape:
                 step.tape.fed[step.tape.next_slot()] = value
                 t: Tensor = self._on_tape(step.tape, _fed, (tuple(value.shape), value.dtype), {})
@@ -494,7 +505,7 @@ class Replayer(TorchFunctionMode):
 
     def _read(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         step, t = self._progress, args[0]
-        value = step.copies.value(t)
+        value = step.current_copies().value(t)
         if value is None:
             self.replica.flush()
         if value is None and step.tape:

@@ -19,7 +19,7 @@ __all__ = []
 import functools
 import sys
 import weakref
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -29,7 +29,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_xla.backend.reads import names_device
+from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
+from fastai_xla.replay import numbers
 from fastai_xla.replay.live import Kind, Live, Unreplayable
 
 # %% ../../nbs/replay/tape.ipynb #f41a7116
@@ -54,20 +55,30 @@ class Node:
     "One call, made after all those on the way to it."
 
     key: Any = None
-    result: Any = None  # with a `Made` for each tensor
+    result: Any = None  # with a `Made` for each tensor, and an `Answer` for anything else
     number: float | None = None  # the call's operand, if it is one that can become an input
     varies: bool = False  # that operand has had another value
     collective: bool = False
     children: dict[Hashable, "Node"] = field(default_factory=dict)
     usual: "Node | None" = None  # the child that was taken last
     signature: Any = None  # of a call that is sure to have its key and its number
+    slots: Sequence[int] = ()  # of its arguments
+
+    def __post_init__(self) -> None:
+        self.slots = _slots_in(self.key[1]) if self.key else ()
+
+    def call(self, values: Mapping[int, Tensor] | Sequence[Tensor]) -> tuple[Function, Arguments, Keywords]:
+        "The call without its `number`, on the tensors that `values` has in its slots."
+        func, parts, names = self.key[:3]
+        arguments, count = rebuild((tuple, *parts), values), len(parts) - len(names)
+        return func, arguments[:count], dict(zip(names, arguments[count:], strict=True))
 
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    "A sequence that a call returned, and that can be given again as it is."
+    "What a call returned, if that can be given again as it is."
 
-    value: tuple[object, ...]
+    value: object
 
 
 class Value:
@@ -154,9 +165,10 @@ class Start:
                 self.held.append(t)
         self.inputs = dict(enumerate(self.held))
         self.parts: dict[int, Hashable] = {id(t): SLOTS[index] for index, t in self.inputs.items()}
+        live.watched = self.parts
 
     def is_current(self) -> bool:
-        return self.live.known_kinds(self.parts) == self.kinds
+        return self.live.watched is self.parts
 
 
 class Tape:
@@ -175,6 +187,8 @@ class Tape:
         self.pattern: dict[int, int] = {}  # which of them the call at each position takes
         self.unusual: list[object] = []  # the arguments that a key could not hold
         self.new_inputs: list[Hashable] = []  # what the next key is to say of them
+        self._made: list[int] = []  # the slots of its placeholders
+        self._recalled = 0  # calls
         self._held: list[Tensor] | None = start.held.copy()  # by slot
         self._refs: list[weakref.ref[Tensor]] = []  # by slot, after `let_go`
         self._parts = start.parts | start.constants.parts()  # by id
@@ -224,13 +238,12 @@ class Tape:
     def kept(self) -> dict[int, Tensor]:
         "The tensors that the step has made, and that something still holds."
         if self._held is not None:  # a placeholder has nothing but Python to hold it
-            counts = enumerate(map(sys.getrefcount, self._held))
-            return {i: self._held[i] for i, count in counts if count > _UNHELD and i not in self.inputs}
+            return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > _UNHELD}
         return {i: t for i in range(len(self._refs)) if i not in self.inputs and (t := self.tensor(i)) is not None}
 
     def inputs_in_order(self) -> list[int]:
         "Their slots, beginning with those of the call that has the most: the optimizer's, if there is one."
-        most = max((_slots_in(node.key[1:3]) for node in reversed(self.path)), key=len, default=[])
+        most = max((node.slots for node in reversed(self.path)), key=len, default=())
         return [slot for slot in dict.fromkeys((*most, *self.inputs)) if slot in self.inputs]
 
     def _take_input(self, t: Tensor) -> Slot:
@@ -261,10 +274,10 @@ class Tape:
     # Calls
 
     def describe_all(self, arguments: Collection[Any]) -> tuple[Any, ...]:
-        parts = tuple(map(self._parts.get, map(id, arguments)))
-        if all(parts):
-            return parts
-        return tuple([part or self.describe(x) for part, x in zip(parts, arguments)])  # noqa: B905
+        parts, known = [], self._parts
+        for x in arguments:  # quicker than a comprehension or `map`, for the few that a call has
+            parts.append(known.get(id(x)) or self.describe(x))
+        return tuple(parts)
 
     def describe(self, x: Any) -> Any:
         "The argument `x` as part of a key."
@@ -296,8 +309,8 @@ class Tape:
     def signature(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         "A call, and the state of autograd and autocast."
         autocast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
-        described, options = self.describe_all(args), (*kwargs, *self.describe_all(kwargs.values())) if kwargs else ()
-        return func, described, options, torch.is_grad_enabled(), autocast
+        described = self.describe_all((*args, *kwargs.values()) if kwargs else args)
+        return func, described, tuple(kwargs), torch.is_grad_enabled(), autocast
 
     def repeat(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> Any:
         "The answer to a call that has the usual signature at this point and takes no new input, or else `STRAYS`."
@@ -308,7 +321,7 @@ class Tape:
             return STRAYS
         self.node = node
         self.path.append(node)
-        return node.result if type(node.result) in ANSWERS else self.answer(node.result)
+        return self.answer(node.result)
 
     def advance(self, node: Node, number: float | None) -> None:
         if number is not None:
@@ -319,14 +332,24 @@ class Tape:
         self.node = node
         self.path.append(node)
 
+    def recall(self, matters: Callable[[Tensor], object]) -> Iterator[tuple[Function, Arguments, Keywords, object]]:
+        "The calls followed since the last time, with their answers, if their first tensor `matters` or may."
+        held, first, self._recalled = self._held, self._recalled, len(self.path)
+        assert held is not None
+        for position, node in enumerate(self.path[first:], first):
+            if not node.slots or matters(held[node.slots[0]]) or "out" in node.key[2]:
+                func, args, kwargs = node.call(held)
+                if node.number is not None:
+                    number = list(self.numbers)[self.pattern[position]] if position in self.pattern else node.number
+                    args, kwargs = numbers.put_in(func, args, kwargs, number)
+                yield func, args, kwargs, self.answer(node.result)
+
     def note(self, result: object) -> Any:
         "What a `Node` keeps of the real `result`."
         if isinstance(result, Tensor) and result.device.type == "xla" and result.layout == torch.strided:
             index = self.slot_of(result)
             return Made(self.add(result) if index is None else index, type(result), template_of(result))
-        if isinstance(result, ANSWERS):
-            return result
-        if type(result) is tuple and _is_answer(result):
+        if _is_answer(result):
             return Answer(result)
         if isinstance(result, tuple | list):
             return type(result)([self.note(part) for part in result])
@@ -340,13 +363,10 @@ class Tape:
             if index == len(held):
                 t = result.template.data if result.cls is Tensor else Tensor._make_subclass(result.cls, result.template)
                 held.append(t)
+                self._made.append(index)
                 self._parts[id(t)] = SLOTS[index]
             return held[index]
-        if type(result) is Answer:
-            return result.value
-        if isinstance(result, ANSWERS):
-            return result
-        return type(result)([self.answer(part) for part in result])
+        return result.value if type(result) is Answer else type(result)([self.answer(part) for part in result])
 
     def fill(self, result: Any, real: Any, values: dict[int, Tensor]) -> None:
         "Put the `real` result of a call that was followed into its placeholders, and into `values`."
@@ -357,12 +377,12 @@ class Tape:
                 else:
                     swap(t, real)
                 values[result.index] = t
-        elif not isinstance(result, (Answer, *ANSWERS)):
+        elif type(result) is not Answer:
             for part, real_part in zip(result, real, strict=True):
                 self.fill(part, real_part, values)
 
 
-def rebuild(part: object, values: dict[int, Tensor]) -> Any:
+def rebuild(part: object, values: Mapping[int, Tensor] | Sequence[Tensor]) -> Any:
     "The argument that `Tape.describe` turned into `part`."
     if type(part) is Slot:
         return values[part.index]

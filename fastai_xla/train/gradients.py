@@ -49,10 +49,11 @@ class Gradients:
     def __init__(self, learn: Learner, replayer: Replayer, zeroed: set[int]) -> None:
         self.learn, self.replayer, self.replica, self.zeroed = learn, replayer, replayer.replica, zeroed
         self._of_model: list[Tensor] = []
+        self._stepped: object = None  # the optimizer that this step has found to be known
 
     def prepare(self) -> None:
         learn, replica = self.learn, self.replica
-        self._of_model = list(learn.model.parameters())
+        self._of_model, self._stepped = list(learn.model.parameters()), None
         if learn.training and learn.opt and optimizers.is_known(learn.opt):
             optimizers.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
 
@@ -109,15 +110,16 @@ class Gradients:
             replayer.call(_fill, missing)  # after a cancelled backward pass, fastai steps with zeros
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
             update = optimizers.Update(self.learn.opt, having | set(map(id, missing)), self.replica.upload)
-            arguments = update.arguments(replayer.feed)
+            arguments = update.arguments(lambda numbers: replayer.feed(numbers, copy=False))
         replayer.call(self._update, *arguments)
+        self._stepped = self.learn.opt
 
     def _update(self, *arguments: Any) -> None:
         optimizers.apply_update(self.replayer.is_bundled, *arguments)
 
     def clear(self) -> None:
-        opt, params = self.learn.opt, self._of_optimizer()
-        if optimizers.is_known(opt):
+        opt, params, stepped, self._stepped = self.learn.opt, self._of_optimizer(), self._stepped, None
+        if opt is stepped or optimizers.is_known(opt):
             self.zeroed.update([id(params[i]) for i in self.replayer.call(_drop, params)])
         else:
             opt.zero_grad()

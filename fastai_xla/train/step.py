@@ -20,9 +20,10 @@ import functools
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+import torch
 from fastai.callback.core import CancelBackwardException, CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from torch import Tensor, nn
@@ -112,7 +113,7 @@ class Step:
                 # Loss
                 if len(learn.yb):
                     learn.loss_grad = losses.compute(learn.loss_func, learn.pred, *learn.yb)
-                    learn.loss = learn.loss_grad.clone()
+                    learn.loss = self._copy(learn.loss_grad)
                 fire("after_loss")
                 if learn.training and len(learn.yb):
                     try:
@@ -220,10 +221,14 @@ class Step:
         means = {f: losses.GlobalMean(f, self.replica, share, self.feed) for f in losses.CROSS_ENTROPIES}
         return {**means, **{f: functools.partial(self._others_backward, f) for f in BACKWARD}}
 
+    def _copy(self, loss: Tensor) -> Tensor:
+        return self.replayer.call(losses.copy_of_bare, loss) if losses.is_bare(loss) else loss.clone()
+
     def _backward(self, backward: Function, loss: object, *args: object, **kwargs: object) -> None:
         weight, rewrites, self.replayer.rewrites = self._weight(), self.replayer.rewrites, {}
         try:
-            backward(loss if weight == 1 else trees.remap(lambda t: t * weight, loss), *args, **kwargs)
+            with torch._C.DisableTorchFunctionSubclass() if losses.is_bare(loss) else nullcontext():  # type: ignore[no-untyped-call]
+                backward(loss if weight == 1 else trees.remap(lambda t: t * weight, loss), *args, **kwargs)
         finally:
             self.replayer.rewrites = rewrites
 
