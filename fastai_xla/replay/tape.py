@@ -148,6 +148,7 @@ def swap(t: Tensor, other: Tensor) -> None:
 
 
 _grad = attrgetter("grad")
+_any_autocast = torch._C._is_any_autocast_enabled  # quicker to ask than about one device
 
 
 def template_of(t: Tensor) -> Tensor:
@@ -308,7 +309,7 @@ class Tape:
 
     def signature(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         "A call, and the state of autograd and autocast."
-        autocast = torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
+        autocast = _any_autocast() and torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
         described = self.describe_all((*args, *kwargs.values()) if kwargs else args)
         return func, described, tuple(kwargs), torch.is_grad_enabled(), autocast
 
