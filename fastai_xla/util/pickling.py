@@ -23,7 +23,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fastai_xla.util.memories import SMALL, is_dense
@@ -53,6 +55,10 @@ def _set_attributes(t: Tensor, attributes: dict[str, Any]) -> None:
     vars(t).update(attributes)
 
 
+def _is_scalar(t: object) -> bool:
+    return type(t) is Tensor and not t.ndim and t.dtype == torch.float32 and not (t.requires_grad and t.is_leaf)
+
+
 def _scalar(value: float) -> Tensor:
     return torch.scalar_tensor(value, dtype=torch.float32)
 
@@ -65,6 +71,21 @@ class Deferred:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.call[0], self.call[1:]
+
+
+def _scalars(values: "NDArray[np.float32]") -> list[Tensor]:
+    return list(map(_scalar, values.tolist()))
+
+
+def compact(series: object) -> object:
+    "What loads as the list of numbers `series`, or as a dict of such, and is quicker to pickle."
+    if type(series) is dict:
+        return {name: compact(values) for name, values in series.items()}
+    if type(series) is list and set(map(type, series)) == {np.float64}:
+        return Deferred((list, np.array(series)))
+    if type(series) is list and all(_is_scalar(t) and t.is_cpu for t in series):
+        return Deferred((_scalars, np.array([t.item() for t in series], np.float32)))
+    return series
 
 
 def home_of(fn: types.FunctionType) -> types.ModuleType | None:
@@ -91,7 +112,7 @@ class Packer(cloudpickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, Tensor) and is_dense(obj):
             t, grad = self.on_host(obj), obj.requires_grad and obj.is_leaf
-            if type(obj) is Tensor and not obj.ndim and obj.dtype == torch.float32 and not grad:
+            if _is_scalar(obj):
                 return _scalar, (t.item(),)  # a recorder holds one for every step
             view = (t.storage_offset(), tuple(t.shape), t.stride())
             return (

@@ -32,6 +32,7 @@ import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.progress import ProgressCallback
+from fastai.callback.schedule import ParamScheduler
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Recorder
@@ -44,7 +45,7 @@ from fastai_xla.overrides import optimizers
 from fastai_xla.util import seeds, trees
 from fastai_xla.util.memories import Table, bulk, dense_on_cpu
 from fastai_xla.util.objects import is_users_class
-from fastai_xla.util.pickling import Packer, can_pickle, culprit
+from fastai_xla.util.pickling import Packer, can_pickle, compact, culprit
 from fastai_xla.util.snapshots import CONTAINERS, Holdings, Kind, Snapshot, attributes, same
 from fastai_xla.workers import modules, updates
 from fastai_xla.workers.patches import Patches, address
@@ -275,6 +276,8 @@ class Changes:
                 names = {n for n, v in now.items() if n not in before or not same(v, before[n]) or id(v) in replaced}
                 skipped = _skipped(obj, {*now, *before}, final)
                 values = {name: value for name, value in now.items() if name in names and name not in skipped}
+                if not final and isinstance(obj, Recorder | ParamScheduler):  # every epoch sends all steps so far
+                    values |= {name: compact(values[name]) for name in ("losses", "lrs", "hps") if name in values}
                 found.append([updates.set_attributes, obj, values, list(before.keys() - now.keys() - skipped)])
         for opt in self._optimizers:
             names = {"state", "param_groups"} if isinstance(opt, torch.optim.Optimizer) else set(vars(opt)) - {"cbs"}
