@@ -1836,6 +1836,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'fastai_xla.replay.tape.Tape.next_slot': ( 'replay/tape.html#tape.next_slot',
                                                                                    'fastai_xla/replay/tape.py'),
                                         'fastai_xla.replay.tape.Tape.note': ('replay/tape.html#tape.note', 'fastai_xla/replay/tape.py'),
+                                        'fastai_xla.replay.tape.Tape.number_at': ( 'replay/tape.html#tape.number_at',
+                                                                                   'fastai_xla/replay/tape.py'),
                                         'fastai_xla.replay.tape.Tape.recall': ('replay/tape.html#tape.recall', 'fastai_xla/replay/tape.py'),
                                         'fastai_xla.replay.tape.Tape.repeat': ('replay/tape.html#tape.repeat', 'fastai_xla/replay/tape.py'),
                                         'fastai_xla.replay.tape.Tape.signature': ( 'replay/tape.html#tape.signature',

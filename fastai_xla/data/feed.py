@@ -118,7 +118,7 @@ def _work(source: Source, index: int, channel: Channel) -> None:
         packer.dump((loaded, warned, dict(source.costs)))
         warned.clear()
         source.costs.clear()
-        channel.send([packer.stream.getvalue(), *packer.buffers])  # a small batch then takes no read of its own
+        channel.send(packer.packed())
 
     try:
         source.costs.clear()

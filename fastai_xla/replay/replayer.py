@@ -483,11 +483,11 @@ class Replayer(TorchFunctionMode):
             return builder.upload(slot, tape.fed[slot])
         if func in BACKWARD and not (kwargs.get("retain_graph") or kwargs.get("create_graph")):
             builder.note_backward(args[0])
+        number: float | Tensor | None = tape.number_at(position)
         if (index := tape.pattern.get(position)) is not None:
-            number = torch.tensor(list(tape.numbers)[index], dtype=torch.float32)
-            args, kwargs = numbers.put_in(func, args, kwargs, builder.upload(~index, number))
-        elif node.number is not None:
-            args, kwargs = numbers.put_in(func, args, kwargs, node.number)
+            number = builder.upload(~index, torch.tensor(number, dtype=torch.float32))
+        if number is not None:
+            args, kwargs = numbers.put_in(func, args, kwargs, number)
         return self.trace(func, args, kwargs)
 
     def feed(self, value: Tensor, copy: bool = True) -> Tensor:

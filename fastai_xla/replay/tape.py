@@ -333,6 +333,10 @@ class Tape:
         self.node = node
         self.path.append(node)
 
+    def number_at(self, position: int) -> float | None:
+        "The operand that this step gave the call at `position`, if that has one."
+        return list(self.numbers)[self.pattern[position]] if position in self.pattern else self.path[position].number
+
     def recall(self, matters: Callable[[Tensor], object]) -> Iterator[tuple[Function, Arguments, Keywords, object]]:
         "The calls followed since the last time, with their answers, if their first tensor `matters` or may."
         held, first, self._recalled = self._held, self._recalled, len(self.path)
@@ -340,8 +344,7 @@ class Tape:
         for position, node in enumerate(self.path[first:], first):
             if not node.slots or matters(held[node.slots[0]]) or "out" in node.key[2]:
                 func, args, kwargs = node.call(held)
-                if node.number is not None:
-                    number = list(self.numbers)[self.pattern[position]] if position in self.pattern else node.number
+                if (number := self.number_at(position)) is not None:
                     args, kwargs = numbers.put_in(func, args, kwargs, number)
                 yield func, args, kwargs, self.answer(node.result)
 
