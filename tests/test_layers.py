@@ -169,6 +169,21 @@ def test_slices_that_start_before_the_beginning(cores):
     assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"last": Last(4, 4)}, rows(2, 4))))
 
 
+def test_assignment_through_a_mask(cores):
+    class Masking(nn.Linear):
+        def forward(self, x):
+            out, counts, flags = super().forward(x), torch.ones_like(x, dtype=torch.int64), x > 1
+            out[x > 0.8] = -1
+            out[x[:, :, 0] < -0.5] = self.bias
+            out[x[:, 0, 1] > 1, 1:] = self.bias[0]
+            out[..., torch.arange(4, device=x.device) == 3] = 2
+            out[..., 1:3][x[..., :2] < -1] = 0.5
+            counts[x < 0], flags[x < -1] = 2.7, 1
+            return out * counts * (1 + flags)
+
+    assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"masking": Masking(4, 4)}, rows(2, 4))))
+
+
 def test_activations_and_norms(cores):
     class Where(nn.MaxPool1d):
         def forward(self, x):

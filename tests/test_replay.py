@@ -159,6 +159,7 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "empty tensor": (lambda: Lambda(lambda x: torch.cat([torch.tensor([], device=x.device), x])), None),
     "CPU tensor": (lambda: Stateful(lambda x, n, calls: x.roll(1, 1)[:, torch.arange(16).roll(len(calls))]), None),
     "array": (late(lambda x, calls: x[:, np.roll(np.arange(16), len(calls))]), None),
+    "variable": (late(lambda x, calls: x * torch.autograd.Variable(x)), None),
     "read": (lambda: Lambda(lambda x: x * 2 if x.abs().mean() > 0 else x), None),
     "read of its state": (ReadingItsCount, None),
     "shape": (lambda: Stateful(lambda x, n, calls: x.roll(len(calls), 1)), "changes each time it reaches `roll` at"),
@@ -215,9 +216,10 @@ def test_a_tensor_that_is_kept_for_a_later_backward_pass(cores):
     both(cores, "fit", 1, make=partial(learner, cbs=Decay))
 
 
-def test_a_tensor_made_out_of_sight_at_every_step(cores):
+@pytest.mark.parametrize("source", [lambda x: x.detach().sigmoid(), lambda x: torch.arange(16.0).to(x.device)])
+def test_a_tensor_made_out_of_sight_at_every_step(cores, source):
     def layer(x):
-        return x * torch.Tensor._make_subclass(torch.Tensor, x.detach().sigmoid())
+        return x * torch.Tensor(source(x))
 
     report = both(cores, "fit", 1, make=lambda cores: learner(cores, lambda: mlp(Lambda(layer)))).xla_report()
     assert "where replay cannot see" in report.traced_because[0]

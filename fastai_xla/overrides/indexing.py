@@ -37,14 +37,36 @@ def _dims_taken(part: object) -> int:
     return getattr(part, "ndim", 1) if is_mask else 1
 
 
+def _set_where(input: Tensor, parts: list[object], dims: list[int], value: object) -> bool:
+    "Do `x[mask] = value` without the mask's indices, which are a CPU fallback, if `value` is the same for each."
+    others = [i for i, part in enumerate(parts) if part is not ... and not isinstance(part, slice)]
+    mask = parts[at := others[0]] if len(others) == 1 else None
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool or mask.device != input.device:
+        return False
+    end = dims[at] + mask.ndim
+    if isinstance(value, int | float):
+        value = torch.tensor(value, dtype=input.dtype).item()  # as PyTorch converts it
+    elif not isinstance(value, Tensor) or value.dtype != input.dtype or value.ndim > input.ndim - end:
+        return False
+    if mask.shape != input.shape[dims[at] : end]:
+        return False
+    chosen = input[(*parts[:at], *[slice(None)] * mask.ndim, *parts[at + 1 :])]  # type: ignore[index]
+    chosen.copy_(torch.where(mask.view(*mask.shape, *[1] * (input.ndim - end)), value, chosen))
+    return True
+
+
 def within_bounds(func: Callable[..., Tensor | None], input: Tensor, index: object, *value: object) -> Tensor | None:
     "XLA refuses a slice that starts before the beginning, as `x[-n:]` does when `x` is shorter than `n`."
     parts, dim = list(index) if isinstance(index, tuple) else [index], 0
+    dims = []  # the first of each part
     for i, part in enumerate(parts):
+        dims.append(dim)
         if part is ...:
             dim = max(input.ndim - sum(map(_dims_taken, parts[i:])), 0)
         elif isinstance(part, slice) and dim < input.ndim:
             ends = [0 if isinstance(end, int) and end < -input.shape[dim] else end for end in (part.start, part.stop)]
             parts[i] = slice(ends[0], ends[1], part.step)
         dim += _dims_taken(part)
+    if value and _set_where(input, parts, dims, *value):
+        return None
     return func(input, tuple(parts) if isinstance(index, tuple) else parts[0], *value)

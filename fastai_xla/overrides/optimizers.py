@@ -17,7 +17,8 @@ __all__ = []
 import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -165,6 +166,19 @@ def is_known(opt: Optimizer) -> bool:
 def is_pytorchs(opt: Optimizer) -> bool:
     "Whether `opt` is one of PyTorch's own, which does the same on every core."
     return type(opt) is stock.OptimWrapper and type(opt.opt).__module__.startswith("torch.optim.")
+
+
+@contextmanager
+def unfused(opt: Optimizer) -> Iterator[None]:
+    "PyTorch's optimizers refuse `fused=True` on XLA, whose compiler fuses their plain form."
+    fused = [group for group in opt.opt.param_groups if group.get("fused")] if is_pytorchs(opt) else []
+    for group in fused:
+        group["fused"] = False
+    try:
+        yield
+    finally:
+        for group in fused:
+            group["fused"] = True
 
 
 def _states(opt: Optimizer) -> list[tuple[Tensor, State]]:

@@ -26,15 +26,20 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/overrides/replacing.ipynb #816486fb
 class Replacing(TorchFunctionMode):
-    "Makes the step's replacements for calls outside a step, such as those of a callback's `after_epoch`."
+    """Makes the step's replacements for calls outside a step, such as those of a callback's `after_epoch`.
 
-    def __init__(self, replica: "Replica") -> None:
+    A function in `before` is called ahead of its key.
+    """
+
+    def __init__(self, replica: "Replica", before: dict[Function, Function] | None = None) -> None:
         super().__init__()
-        self.replica, self.table = replica, replacements(replica, sync_bn=False)
+        self.replica, self.table, self.before = replica, replacements(replica, sync_bn=False), before or {}
 
     def __torch_function__(
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:
+        if func in self.before and not self.replica.step:
+            self.before[func](*args)
         if func in self.table and not self.replica.step and not all(t.is_cpu for t in trees.tensors((args, kwargs))):
             func = self.table[func]
         return func(*args, **(kwargs or {}))

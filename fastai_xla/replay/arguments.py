@@ -22,7 +22,7 @@ from fastai_xla.replay.live import Unreplayable
 # %% ../../nbs/replay/arguments.ipynb #b22744b2
 MOVES = ("to", "type_as", "copy_", "new_tensor")
 INDEXES = ("__getitem__", "__setitem__", "index_select")
-SHARES = {"to": 0, "copy_": 1, "data": 1}  # calls whose result may have the buffer of the argument at that place
+SHARES = {"to": 0, "copy_": 1}  # calls whose result may have the buffer of the argument at that place
 
 
 def with_inputs(

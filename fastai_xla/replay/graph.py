@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from fastai_xla.replay.bundles import Bundle, new_bundles
-from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, kind_of, storage_of
+from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, has_views, kind_of, storage_of
 from fastai_xla.replay.tape import Tape, swap, template_of
 from fastai_xla.util import trees
 from fastai_xla.util.interrupts import uninterrupted
@@ -50,6 +50,7 @@ class Graph:
     draws: bool = False  # it takes the seed
     loose: list[int] = field(default_factory=list)  # the slots of the inputs that it takes or changes one by one
     bundled: dict[Bundle, dict[int, Tensor]] = field(default_factory=dict)  # each bundle's members, by slot
+    rebound: Collection[int] = ()  # the inputs that get new `data`, which a view of their old data must not follow
 
     def suits(self, tape: Tape, live: Live) -> bool:
         "Whether its bundles hold the very tensors that `tape` has taken. Those are made ready, and others dissolved."
@@ -59,7 +60,7 @@ class Graph:
             if not (same and bundle.spans.keys().isdisjoint(map(id, map(take, self.loose)))):
                 live.dissolve([bundle], upsets=True)
         live.gather(self.bundled)
-        return all(bundle.members for bundle in self.bundled)
+        return all(bundle.members for bundle in self.bundled) and not any(map(has_views, map(take, self.rebound)))
 
 
 def own_value(t: Tensor) -> Tensor:
@@ -88,6 +89,8 @@ class GraphBuilder:
         self._forward: int | None = None  # inputs that were taken before the first backward pass
         self._spent: set[Node] = set()  # autograd's nodes that a backward pass has freed
         self._uploads: list[Tensor] = []
+        self._viewed, self._rebound = set[int](), set[int]()  # slots of inputs
+        self._fault: str | None = None
         self._noted = 0
         replica.wait()
         self._witness = own_value(replica.computed)  # stays pending unless something runs the whole trace
@@ -101,10 +104,11 @@ class GraphBuilder:
         "Call it before tracing anything on inputs that the tape has taken since the last time."
         new, graphs = list(self.tape.inputs.items())[self._noted :], self.graphs
         self._noted += len(new)
+        self._viewed.update(slot for slot, t in new if has_views(t))
         for slot, t in new:
             if not t.numel():  # it has no value to get wrong
                 continue
-            if graphs.pending([t])[0]:
+            if graphs.pending([t])[0] or self._places.get(graphs.buffers([t])[0]) in self.tape.fed:
                 raise Unreplayable(f"takes {UNSEEN}")
             # A scalar may be in torch_xla's cache of constants, where any equal number would seem to be this input.
             if not t.ndim or graphs.buffers([t])[0] in self._places:
@@ -155,6 +159,13 @@ class GraphBuilder:
         self._spent.update(_history(trees.tensors(losses)))
         self._forward = self._noted if self._forward is None else self._forward
 
+    def note_new_data(self, t: Tensor, line: str) -> None:
+        "Call it after `t.data = ...`, which a graph repeats as a change in place."
+        if (slot := self.tape.slot_of(t)) is not None and slot in self.tape.inputs:
+            self._rebound.add(slot)
+            if not self.tape.live.follow_storage(t) or slot in self._viewed:
+                self._fault = f"`.data` is set to or on a tensor that shares its memory at {line}"
+
     def _changed(self) -> dict[int, Tensor]:
         inputs, graphs = self.tape.inputs, self.graphs
         if any(kind_of(t) != self.tape.live.kind(t) for t in inputs.values()):
@@ -174,6 +185,8 @@ class GraphBuilder:
     def for_step(self, overwrite: bool) -> tuple[Graph, Callable[[bool], None]]:
         "The graph of all that the step leaves behind, and a function that can compile it, and undoes the trace."
         tape, grads = self.tape, []
+        if self._fault:
+            raise Unreplayable(self._fault)
         for slot, t in tape.inputs.items():
             grad, before = t.grad, tape.grads.get(slot)
             now = None if grad is None else tape.slot_of(grad)
@@ -239,7 +252,7 @@ class GraphBuilder:
         first = next((slice(i, i + 1) for i in reused), slice(0))
         loose = sorted(self.tape.inputs.keys() & {place for place in (*places, *results) if type(place) is int})
         draws, can_queue = any(t is None for t in taken), fresh <= MOST_TO_QUEUE
-        graph = Graph(key, places, list(results), grads, first, can_queue, draws, loose, self.bundled)
+        graph = Graph(key, places, list(results), grads, first, can_queue, draws, loose, self.bundled, self._rebound)
         return graph, computed, donated
 
     def _compile(self, outputs: list[Tensor], donated: list[Tensor], for_read: bool) -> None:

@@ -60,6 +60,10 @@ def storage_of(t: Tensor) -> int:
     return torch._C._storage_id(t)  # type: ignore[attr-defined,no-any-return]
 
 
+def has_views(t: Tensor) -> bool:
+    return torch._C._storage_Use_Count(storage_of(t)) > 1
+
+
 def is_ordinary(t: Tensor) -> bool:
     "Whether `t` is one of XLA's own tensors. A compiler's fake ones claim the device too, and have no buffer."
     on_device: bool = t.is_xla  # type: ignore[attr-defined]
@@ -104,6 +108,15 @@ class Live:
         "Of the tensors with these `ids`, if all are known."
         found = list(map(self._by_id.get, ids))
         return [known.kind for known in found if known] if all(found) else None
+
+    def follow_storage(self, t: Tensor) -> bool:
+        "Call it after `t.data = ...`. Returns whether the new storage is no other known tensor's."
+        if known := self._by_id.get(key := id(t)):
+            if self._by_storage.get(storage := storage_of(t), key) != key:
+                return False
+            del self._by_storage[known.storage]
+            known.storage, self._by_storage[storage] = storage, key
+        return True
 
     def _forget(self, key: int) -> _Known | None:
         if known := self._by_id.pop(key, None):

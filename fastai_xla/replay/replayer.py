@@ -73,6 +73,7 @@ class _Progress:
     tape: Tape | None = None  # none while tracing
     followed: Tape | None = None  # it may have calls that `copies` has not seen
     builder: GraphBuilder | None = None  # only while recording
+    tracing: Function | None = None  # the call that is being recorded
     replayed: bool = True
     reasons: list[str] = field(default_factory=list)
     novelty: str = "the graph changes from step to step"  # where it left the tape
@@ -240,6 +241,7 @@ class Replayer(TorchFunctionMode):
                 collective, replica.pending = replica.pending, False
                 self._runner.run(graph, tape, step.seed, collective)
             else:
+                del tape  # or this core would also compute the inputs that only its tape holds
                 self.live.write_back()  # the trace may have changed what it knows
                 step.replayed = self.live.needs_sync = False
                 replica.run_trace()
@@ -247,6 +249,8 @@ class Replayer(TorchFunctionMode):
     def flush(self) -> None:
         "Run the step so far, and go on with another graph."
         step = self._progress
+        if step.tracing:  # which is on the tape already, but not in the trace
+            self.give_up(f"`{name_of(step.tracing)}` has to wait for the other cores at {users_line()}")
         on_tape = step.tape is not None
         self.run_graph()
         step.stop_following()
@@ -452,12 +456,14 @@ class Replayer(TorchFunctionMode):
             raise Unreplayable("follows calls that could not be made again in one graph")
         builder.note_inputs()
         tape.advance(node, number)
-        collectives = replica.collectives_traced
+        collectives, step.tracing = replica.collectives_traced, func
         try:
             result = self._make(tape, builder, len(tape.path) - 1, func, args, kwargs)
         except Exception:  # which the caller may catch
             self.give_up(f"`{name_of(func)}` raises an exception at {users_line()}")
             raise
+        finally:
+            step.tracing = None
         if step.builder is builder:
             try:
                 node.result, node.collective = tape.note(result), replica.collectives_traced != collectives
@@ -467,8 +473,6 @@ class Replayer(TorchFunctionMode):
                 parent.children[node.key] = node
                 node.signature = None if node.collective else node.signature
                 self._nodes += 1
-        elif step.tape:  # the call had to run the graph first, and the next tape has missed it
-            self.give_up(f"`{name_of(func)}` has to wait for the other cores at {users_line()}")
         return result
 
     def _make(
@@ -488,7 +492,11 @@ class Replayer(TorchFunctionMode):
             number = builder.upload(~index, torch.tensor(number, dtype=torch.float32))
         if number is not None:
             args, kwargs = numbers.put_in(func, args, kwargs, number)
-        return self.trace(func, args, kwargs)
+        result = self.trace(func, args, kwargs)
+        if name_of(func) == "data" and result is None:
+            node.line = node.line or users_line()
+            builder.note_new_data(args[0], node.line)
+        return result
 
     def feed(self, value: Tensor, copy: bool = True) -> Tensor:
         "The CPU tensor `value` on the device, as an input of the graph. It needs a `copy` if other code holds it."

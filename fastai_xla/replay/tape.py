@@ -63,6 +63,7 @@ class Node:
     usual: "Node | None" = None  # the child that was taken last
     signature: Any = None  # of a call that is sure to have its key and its number
     slots: Sequence[int] = ()  # of its arguments
+    line: str = ""  # the user's, for a call that may turn out to prevent a replay
 
     def __post_init__(self) -> None:
         self.slots = _slots_in(self.key[1]) if self.key else ()

@@ -23,6 +23,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from fastai_xla.backend.reads import Function
 from fastai_xla.overrides import callbacks, stock
 from fastai_xla.overrides.replacing import Replacing
 from fastai_xla.train.handlers import attributes_read, only_transforms
@@ -96,6 +97,7 @@ class Events:
     ) -> None:
         self.learn, self.step, self.replica, self.placement = learn, step, step.replica, placement
         self.master_cbs = master_cbs
+        self.before_calls: dict[Function, Function] = {}  # for `Replacing`
         self.loads: list[Callable[[Learner], None]] = []  # what core 0 has loaded alone, for the others to repeat
         self.in_master = False
         self._cbs: list[Callback] = []
@@ -162,7 +164,7 @@ class Events:
         replica, cancel = self.replica, None
         replica.flush()
         try:
-            with nullcontext() if replica.step else Replacing(replica):
+            with nullcontext() if replica.step else Replacing(replica, self.before_calls):
                 if not handler.master:
                     handler.run()
                 elif replica.ordinal == 0:

@@ -28,12 +28,13 @@ from fastai.callback.core import CancelBackwardException, CancelBatchException, 
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords
+from fastai_xla.backend.reads import Arguments, Function, Keywords, users_line
 from fastai_xla.data.transfer import Batch
 from fastai_xla.options import Options
 from fastai_xla.overrides import losses, optimizers, stock
 from fastai_xla.overrides.metrics import StepResult, Tally
 from fastai_xla.overrides.replacing import replacements
+from fastai_xla.replay.numbers import UNROLLED
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.train.events import CANCELS, Events
@@ -79,10 +80,9 @@ class Step:
         self.detector, self.replayer = replica.detector(self._found), Replayer(replica, self._trace)
         self.replayer.note_read = self.detector.note_read
         self.placement = Placement(learn, replica)
-        self.events, self.gradients = (
-            Events(learn, self, self.placement, options.master_cbs),
-            Gradients(learn, self.replayer, self.placement.zeroed),
-        )
+        self.events = Events(learn, self, self.placement, options.master_cbs)
+        self.gradients = Gradients(learn, self.replayer, self.placement.zeroed)
+        self.events.before_calls, self._always = self.gradients.rewrites, UNROLLED | self.gradients.rewrites
         self.tally: Tally | None = None  # of the pass under way
         self.keeps_host_batch = False  # no callback changes the batch, so the host's copy is the one to keep
         self.until_loss = ExitStack()
@@ -170,7 +170,7 @@ class Step:
         )  # a callback may take a step
         self.batch, self.result, self.graph_pending = batch, StepResult(i, batch.items, batch=batch.host), True
         self._metric_values, self._loss_is_global = [], True
-        self.replayer.rewrites = self._rewrites() if training and replica.cores > 1 else {}
+        self.replayer.rewrites = self._rewrites() if training and replica.cores > 1 else self._always
         self.detector.collectives_within = training and self._syncs_bn and replica.cores > 1
         kind = None if self.reasons_to_trace else (training, batch.shapes)
         compiles, began = replica.compiles, time.time()
@@ -219,7 +219,14 @@ class Step:
     def _rewrites(self) -> dict[Function, Function]:
         share = self.batch.items / self.batch.global_items
         means = {f: losses.GlobalMean(f, self.replica, share, self.feed) for f in losses.CROSS_ENTROPIES}
-        return {**means, **{f: functools.partial(self._others_backward, f) for f in BACKWARD}}
+        backward = {f: functools.partial(self._others_backward, f) for f in BACKWARD}
+        return {**self._always, **means, **backward, torch.autograd.grad: self._note_own_gradient}
+
+    def _note_own_gradient(self, *args: object, **kwargs: object) -> object:
+        "Nothing tells whether its output is a mean over the batch, so it cannot be made that of the global batch."
+        note = f"`autograd.grad` at {users_line()} sees one core's share of the batch. `to_xla` gives it the whole"
+        self.replica.stats.notes[note] = None
+        return NotImplemented
 
     def _copy(self, loss: Tensor) -> Tensor:
         return self.replayer.call(losses.copy_of_bare, loss) if losses.is_bare(loss) else loss.clone()
@@ -262,7 +269,8 @@ class Step:
             return
         if not optimizers.is_pytorchs(opt):  # it may read a tensor on one core alone
             self.replica.flush()
-        opt.step()
+        with optimizers.unfused(opt):
+            opt.step()
 
     def zero_grad(self) -> None:
         self.gradients.clear()

@@ -1,0 +1,227 @@
+"""What callbacks commonly do to weights and gradients gives plain fastai's result, and is replayed."""
+
+from helpers import *
+from timm.utils import ModelEmaV3
+from torch.nn.utils.clip_grad import clip_grad_norm_  # as a notebook has it, before torch_xla patches `nn.utils`
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+pytestmark = pytest.mark.filterwarnings("ignore:Every step waits")
+LONG = dict(train=30 * BS, valid=8)
+ADAM = partial(Adam, eps=1e-3)
+
+
+class Training(Callback):
+    "What it has `seen` is compared too."
+
+    run_valid = False
+
+    def before_fit(self):
+        self.seen, self.weight = [], self.model[0].weight
+
+    def backward_again(self):
+        self.loss_func(self.model(*self.xb), *self.yb).backward()
+
+
+class Clip(Training):
+    def before_step(self):
+        self.seen.append(clip_grad_norm_(self.model.parameters(), 0.1))
+
+
+class Average(Training):
+    options = {}
+
+    def before_fit(self):
+        self.seen, self.average = [], AveragedModel(self.model, **self.options)
+
+    def after_step(self):
+        self.average.update_parameters(self.model)
+
+    def after_fit(self):
+        self.seen.append(self.average.module[0].weight.detach())
+
+
+class MovingAverage(Average):
+    options = dict(multi_avg_fn=get_ema_multi_avg_fn(0.9))
+
+
+class WarmingAverage(Average):
+    def before_fit(self):
+        self.seen, self.average = [], ModelEmaV3(self.model, use_warmup=True)
+
+    def after_step(self):
+        self.average.update(self.model, self.train_iter + 2)
+
+
+class Adversarial(Training):
+    def after_backward(self):
+        backup, norm = self.weight.data.clone(), torch.norm(self.weight.grad)
+        if norm != 0:
+            self.weight.data.add_(0.1 * self.weight.grad / norm)
+        self.backward_again()
+        self.weight.data = backup
+
+
+class NewData(Training):
+    def after_step(self):
+        self.weight.data = self.weight.data * 0.99
+
+    def after_batch(self):
+        if self.iter % 7 == 6:
+            self.seen.append(self.weight.detach().clone())
+
+
+class Pruning(Training):
+    def after_step(self):
+        self.weight.data[self.weight.abs() < 0.02] = 0
+
+
+class DropsGradient(Training):
+    def before_step(self):
+        if self.iter > 5:
+            self.weight.grad = None
+
+
+class SeesZeros(Training):
+    def before_backward(self):
+        if self.weight.grad is not None:
+            self.weight.grad.add_(0.01)
+
+    def after_epoch(self):
+        self.seen.append(self.model[0].bias.grad.clone())
+
+
+class ZeroesModel(Training):
+    def before_epoch(self):
+        self.model.zero_grad()
+        self.model[0].requires_grad_(not self.epoch)
+
+
+class OldData(NewData):
+    "Keeps a view of a weight's data, which the new data leaves alone."
+
+    def after_batch(self):
+        if self.iter > 3:
+            self.seen.append(self.old.clone() if self.iter > 4 else self.weight.data.clone())
+            self.old = self.weight.data
+
+
+class SharedData(Training):
+    "Gives a weight the data of a tensor that it keeps, which then changes with the weight."
+
+    def after_step(self):
+        if self.iter % 4 == 3:
+            self.seen.append(self.twin.clone())
+            self.weight.data = self.twin
+
+    def after_batch(self):
+        if self.iter % 4 == 0:
+            self.twin = self.weight.data * 0.9
+        elif self.iter % 4 == 1:
+            self.weight.data = self.twin
+
+
+class RetainsGradient(Training):
+    def after_pred(self):
+        self.pred.retain_grad()
+
+    def after_batch(self):
+        self.seen.append(self.pred.grad)
+
+
+class LateParameter(Training):
+    def after_pred(self):
+        if self.iter > 5:
+            self.kept = nn.Parameter(self.pred)
+
+    def after_batch(self):
+        if self.iter > 5:
+            self.seen.append(self.kept.detach())
+
+
+def compare(cores, cb, epochs=1):
+    theirs, ours = made = cb(), cb()
+    each = iter(made)
+    learn = both(cores, "fit", epochs, make=lambda cores: learner(cores, dls=LONG, opt_func=ADAM, cbs=next(each)))
+    assert_close(ours.seen, theirs.seen, **WEIGHTS)
+    return learn.xla_report()
+
+
+@on(1, 2, full=["2 processes"])
+@pytest.mark.parametrize(
+    "cb",
+    [
+        Clip,
+        Average,
+        MovingAverage,
+        WarmingAverage,
+        Adversarial,
+        NewData,
+        Pruning,
+        DropsGradient,
+        SeesZeros,
+        ZeroesModel,
+    ],
+)
+def test_a_callback_that_is_replayed(cores, cb):
+    report = compare(cores, cb, epochs=2)
+    assert report.replayed >= 0.8 * report.steps and not report.traced_because and not report.fallbacks, report
+
+
+@on(1)
+@pytest.mark.parametrize(
+    "cb, reason",
+    [
+        (OldData, "`.data` is set to or on a tensor that shares its memory at"),
+        (RetainsGradient, "`retain_grad` runs at"),
+        (LateParameter, "the making of a `Parameter` runs at"),
+    ],
+)
+def test_a_callback_that_is_traced(cores, cb, reason):
+    assert f"{reason} {__file__}:" in " ".join(compare(cores, cb).traced_because)
+
+
+@on(1)
+def test_data_that_two_tensors_share_stays_shared(cores):
+    compare(cores, SharedData)
+
+
+def test_one_core_alone_leaves_its_tape_before_a_second_backward_pass(cores):
+    class Uneven(Training):
+        def after_backward(self):
+            if self.x.is_xla and rank():
+                with torch.autograd.graph.saved_tensors_hooks(noop, noop):
+                    pass
+            self.backward_again()
+
+    assert compare(cores, Uneven).traced_because
+
+
+def test_a_fallback_between_the_average_and_the_update(cores):
+    def opt_func(params, lr):
+        opt = torch.optim.SGD(params, lr)
+        opt.register_step_pre_hook(
+            lambda opt, *_: [p.grad.mul_(p.grad.renorm(2, 0, 1).cos()) for p in params[:1]] and None
+        )
+        return OptimWrapper(opt=opt)
+
+    with pytest.warns(UserWarning, match="renorm"):
+        both(cores, "fit", 1, 0.1, make=partial(learner, opt_func=opt_func))
+
+
+@on(1, 2)
+@pytest.mark.parametrize("option", ["foreach", "fused"])
+def test_pytorchs_faster_optimizers(cores, option):
+    opt_func = partial(OptimWrapper, opt=torch.optim.AdamW, eps=1e-3, **{option: True})
+    learn = both(cores, "fit_one_cycle", 1, make=partial(learner, dls=LONG, opt_func=opt_func))
+    report = learn.xla_report()
+    assert report.replayed >= 0.8 * report.steps and learn.opt.opt.param_groups[0][option], report
+    learn.fit(1)
+
+
+def test_the_report_says_that_autograd_grad_sees_one_cores_share(cores):
+    class Probe(Training):
+        def after_loss(self):
+            torch.autograd.grad(self.loss_grad, self.weight, retain_graph=True)
+
+    (note,) = compare(cores, Probe).notes
+    assert f"`autograd.grad` at {__file__}:" in note and "one core's share" in note
