@@ -46,6 +46,7 @@ Modules:
 - `fastai_xla.overrides.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
 - `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
+- `fastai_xla.overrides.copies`: Copy where PyTorch copies, and into a buffer of its own.
 - `fastai_xla.overrides.distances`: Norms of order 0 and infinity, and what is built on them.
 - `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.overrides.experts`: A mixture of experts, in shapes that do not depend on the routing.

@@ -96,6 +96,58 @@ class ZeroesModel(Training):
         self.model[0].requires_grad_(not self.epoch)
 
 
+class OwnGradient(Training):
+    def before_fit(self):
+        self.seen, self.weight = [torch.zeros_like(self.model[0].weight)], self.model[0].weight
+        self.weight.grad = self.seen[0]
+
+    def before_step(self):
+        self.seen[0].clamp_(-0.01, 0.01)
+
+
+class SumsLosses(Training):
+    def after_batch(self):
+        if self.iter % 3:
+            self.seen[-1] += self.loss.detach()
+        else:
+            self.seen.append(self.loss.detach())
+
+
+class ScalesLoss(Training):
+    def after_batch(self):
+        self.loss.data.mul_(3)
+
+
+class CopiesWeight(Training):
+    "In each way that would leave the copy with the weight's own buffer."
+
+    def before_fit(self):
+        self.seen, self.weight = [torch.zeros_like(self.model[0].weight)], self.model[0].weight
+
+    def after_batch(self):
+        if self.iter == 9:
+            self.seen[0][...] = self.weight.data
+
+    def after_train(self):
+        self.seen.append(self.weight.data.to(self.weight.device, copy=True))
+
+    def after_epoch(self):
+        self.seen[-1].mul_(0.5)
+
+
+class Branch(Training):
+    "Its two graphs differ only in which of two like tensors they take again."
+
+    def before_fit(self):
+        self.seen, (self.a, self.b) = [], (self.model[0].bias.detach().abs() + k for k in (1, 2))
+
+    def after_loss(self):
+        self.seen.append(self.a / self.b + (self.a if self.iter % 2 else self.b))
+
+    def after_epoch(self):
+        self.seen += [(self.a / self.b + t).sum().item() for t in (self.a, self.b)]
+
+
 class OldData(NewData):
     "Keeps a view of a weight's data, which the new data leaves alone."
 
@@ -120,6 +172,27 @@ class SharedData(Training):
             self.weight.data = self.twin
 
 
+class FlatState(Training):
+    def after_step(self):
+        if not self.seen:
+            self.seen.append(self.weight.new_zeros(2, 64))
+            self.first = self.seen[0][0]
+        self.first += self.weight.data[0]
+
+
+class LateView(Training):
+    def before_fit(self):
+        self.seen, self.a, self.b = [], *(self.model[0].weight.detach() * k for k in (1, 2))
+
+    def after_pred(self):
+        self.seen.append(self.b.cpu().clone())
+        self.a.mul_(0.9)
+
+    def after_batch(self):
+        if self.iter == 9:
+            self.b = self.a.t().t()
+
+
 class RetainsGradient(Training):
     def after_pred(self):
         self.pred.retain_grad()
@@ -138,6 +211,18 @@ class LateParameter(Training):
             self.seen.append(self.kept.detach())
 
 
+class LateHook(Training):
+    "Replaces a weight with one that no tape can take, in a call that the tapes know."
+
+    def before_fit(self):
+        self.seen, self.other = [], nn.Parameter(self.model[0].bias.detach().clone())
+        self.other.register_hook(noop)
+
+    def before_batch(self):
+        if self.iter == 9:
+            self.model[0].bias = self.other
+
+
 def compare(cores, cb, epochs=1):
     theirs, ours = made = cb(), cb()
     each = iter(made)
@@ -146,22 +231,13 @@ def compare(cores, cb, epochs=1):
     return learn.xla_report()
 
 
+AVERAGES = [Average, MovingAverage, WarmingAverage]
+OF_WEIGHTS = [Adversarial, NewData, Pruning, CopiesWeight]
+OF_GRADIENTS = [Clip, DropsGradient, SeesZeros, ZeroesModel, OwnGradient]
+
+
 @on(1, 2, full=["2 processes"])
-@pytest.mark.parametrize(
-    "cb",
-    [
-        Clip,
-        Average,
-        MovingAverage,
-        WarmingAverage,
-        Adversarial,
-        NewData,
-        Pruning,
-        DropsGradient,
-        SeesZeros,
-        ZeroesModel,
-    ],
-)
+@pytest.mark.parametrize("cb", [*AVERAGES, *OF_WEIGHTS, *OF_GRADIENTS, SumsLosses, ScalesLoss, Branch])
 def test_a_callback_that_is_replayed(cores, cb):
     report = compare(cores, cb, epochs=2)
     assert report.replayed >= 0.8 * report.steps and not report.traced_because and not report.fallbacks, report
@@ -181,8 +257,9 @@ def test_a_callback_that_is_traced(cores, cb, reason):
 
 
 @on(1)
-def test_data_that_two_tensors_share_stays_shared(cores):
-    compare(cores, SharedData)
+@pytest.mark.parametrize("cb", [SharedData, FlatState, LateView, LateHook])
+def test_a_tensor_that_replay_cannot_take(cores, cb):
+    compare(cores, cb)
 
 
 def test_one_core_alone_leaves_its_tape_before_a_second_backward_pass(cores):

@@ -184,6 +184,20 @@ def test_assignment_through_a_mask(cores):
     assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"masking": Masking(4, 4)}, rows(2, 4))))
 
 
+def test_reshaping_a_view_copies_it_where_pytorch_does(cores):
+    class Changing(nn.Linear):
+        def forward(self, x):
+            out = super().forward(x)
+            copies = [out[:, :, 1:].contiguous(), out.transpose(1, 2).reshape(len(x), -1), out[..., :2].flatten(1)]
+            copies += [out.chunk(2, 2)[0].contiguous(), x[:, :1].expand_as(x).contiguous()]
+            views = [out.view(-1, 4).contiguous(), out[:, 1:].reshape(len(x), 2, 2), out[..., 0].flatten()]
+            for i, t in enumerate((*copies, *views)):
+                t += i + 1
+            return out + x + sum(t.flatten(1)[:, :1, None] for t in copies)
+
+    assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"changing": Changing(4, 4)}, rows(2, 4))))
+
+
 def test_activations_and_norms(cores):
     class Where(nn.MaxPool1d):
         def forward(self, x):

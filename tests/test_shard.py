@@ -51,8 +51,9 @@ def shares(learn):
 
     learn._xla_step.replayer.write_back()
     weights = list(learn.model.parameters())
-    groups = weights, state_tensors(learn.opt), [p.grad for p in weights if p.grad is not None]
-    with torch._C.DisableTorchFunction():
+    state = state_tensors(learn.opt)
+    with torch._C.DisableTorchFunction():  # or asking for a zeroed gradient would make it
+        groups = weights, state, [p.grad for p in weights if p.grad is not None]
         return [largest_share(group) for group in groups if group]
 
 
@@ -142,6 +143,18 @@ def test_any_model_trains_as_in_plain_fastai_and_stays_split():
     learn.xla_fit(1, cbs=(seen := Shares()), **ON_CORES)
     seen.assert_split(steps=6)
     assert {len(step) for step in seen.seen} == {2, 3}  # every other step leaves its gradients
+
+
+def test_zeroed_gradients_that_a_callback_asks_for_are_split():
+    class Asking(Shares):
+        def after_batch(self):
+            assert all(p.grad is not None for p in self.model.parameters())
+            self.learn._xla_step.replica.sync()
+            super().after_batch()
+
+    odd(CORES).xla_fit(1, cbs=(seen := Asking()), **ON_CORES)
+    seen.assert_split(steps=6)
+    assert {len(step) for step in seen.seen} == {3}
 
 
 def test_pytorchs_optimizer_stays_split_through_a_load():

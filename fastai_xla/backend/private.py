@@ -13,6 +13,7 @@ __all__ = []
 
 # %% ../../nbs/backend/private.ipynb #b6dc28e2
 import functools
+import hashlib
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -34,6 +35,7 @@ REPLAY = (
     "_get_seed_info_id",
     "_get_tensors_handle",
     "_get_tensors_xla_device_data_node",
+    "_get_xla_tensors_text",
     "_replace_xla_tensor",
     "_run_cached_graph",
     "_set_buffer_donation",
@@ -158,6 +160,23 @@ class Graphs:
     def graph_hash(self, outputs: Sequence[Tensor]) -> bytes:
         return bytes(_C._get_graph_hash(list(outputs)))
 
+    def wiring(self, outputs: Sequence[Tensor]) -> str:
+        "A digest of which result each operation behind `outputs` takes. It costs about as much as tracing them."
+        return hashlib.sha256(_C._get_xla_tensors_text(list(outputs)).encode()).hexdigest()
+
+    @contextmanager
+    def told_apart(self, wiring: str) -> Iterator[None]:
+        """Graphs hashed and compiled in the block share no executable with those of another `wiring`.
+
+        torch_xla's hash knows an input by its shape alone, so `a / b + a` and `a / b + b` have one hash, and whichever
+        comes second runs the other's program: https://github.com/pytorch/xla/issues/8353.
+        """
+        hash_precision(wiring)
+        try:
+            yield
+        finally:
+            hash_precision()
+
     def graph_inputs(self, outputs: Sequence[Tensor]) -> list[Tensor | None]:
         "What the graph behind `outputs` takes, in order; `None` stands for the random seed."
         ids, values = _C._get_tensors_xla_device_data_node(list(outputs))
@@ -212,16 +231,13 @@ def set_precision(precision: str) -> None:
     _C._xla_set_mat_mul_precision(precision)
 
 
-def hash_precision() -> None:
-    """Make the present precision part of the hash of every graph from now on.
+def hash_precision(more: str = "") -> None:
+    """Make the present precision, and any `more`, part of the hash of every graph from now on.
 
     torch_xla leaves it out, and after a change would go on running the graphs of the old precision. It does hash
     `XLA_AUTO_SPMD_MESH`, which it reads anew for each graph and otherwise uses only for automatic sharding.
     """
     name, precision = "XLA_AUTO_SPMD_MESH", _C._xla_get_mat_mul_precision()
-    if os.environ.get(name, "default") == precision or _C._xla_get_auto_sharding():
-        return
-    if precision == "default":
-        del os.environ[name]
-    else:
-        os.environ[name] = precision
+    value = precision.removeprefix("default") + more
+    if os.environ.get(name) != value and not _C._xla_get_auto_sharding():
+        os.environ[name] = value  # never unset: other threads may be reading the environment

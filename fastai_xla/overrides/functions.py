@@ -20,7 +20,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_xla.overrides import distances, embeddings, experts, formulas, indexing, pooling, resizing, sequences
+from fastai_xla.overrides import (
+    copies,
+    distances,
+    embeddings,
+    experts,
+    formulas,
+    indexing,
+    pooling,
+    resizing,
+    sequences,
+)
 
 # %% ../../nbs/overrides/functions.ipynb #05873317
 Function = Callable[..., Any]
@@ -46,6 +56,7 @@ REPLACEMENTS: dict[Function, Function] = {
     **_around(sequences.recurrent, torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
     **_around(indexing.with_own_index, *indexing.TAKE_AN_INDEX),
     **_around(indexing.within_bounds, Tensor.__getitem__, Tensor.__setitem__),
+    **_around(copies.reshaped, *copies.RESHAPES),
     **_around(pooling.with_long_indices, *(getattr(F, f"adaptive_max_pool{n}d_with_indices") for n in (1, 2, 3))),
     **_by_dims(pooling.max_pool, F.max_pool1d, F.max_pool2d, F.max_pool3d),
     **_by_dims(pooling.max_pool, torch.max_pool1d, torch.max_pool2d, torch.max_pool3d),

@@ -9,14 +9,15 @@ run under `Replacing`."""
 __all__ = []
 
 # %% ../../nbs/overrides/replacing.ipynb #5ac27562
-import functools
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch.nn.functional as F
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords
-from fastai_xla.overrides import losses
+from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read
+from fastai_xla.overrides import copies, losses
 from fastai_xla.overrides.batchnorm import BatchNorm
 from fastai_xla.overrides.functions import REPLACEMENTS
 from fastai_xla.util import trees
@@ -45,6 +46,20 @@ class Replacing(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def _read(replica: "Replica", func: Function, make: Function, *args: Any, **kwargs: Any) -> object:
+    "A read runs the graph behind its tensor, which torch_xla may take for another that it has compiled."
+    graphs = replica.graphs
+    if not is_read(func, args, kwargs) or not graphs.pending(args[:1])[0]:
+        return make(*args, **kwargs)
+    with graphs.told_apart(graphs.wiring(args[:1])):
+        return make(*args, **kwargs)
+
+
 def replacements(replica: "Replica", sync_bn: bool) -> dict[Function, Function]:
-    of_losses = {f: functools.partial(losses.in_a_batch, f) for f in losses.CROSS_ENTROPIES}
-    return {**REPLACEMENTS, **of_losses, F.batch_norm: BatchNorm(replica, sync_bn)}
+    table = REPLACEMENTS | {f: partial(losses.in_a_batch, f) for f in losses.CROSS_ENTROPIES}
+    table[F.batch_norm], pending = BatchNorm(replica, sync_bn), replica.graphs.pending
+    if replica.graphs.can_replay():  # these ask torch_xla's private calls
+        table[Tensor.copy_], table[Tensor.to] = partial(copies.copy, pending), partial(copies.to, pending)
+        table[Tensor.__setitem__] = partial(copies.set_item, pending, table[Tensor.__setitem__])
+        table |= {(f := getattr(Tensor, name)): partial(_read, replica, f, table.get(f, f)) for name in READS}
+    return table

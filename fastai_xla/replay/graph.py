@@ -14,9 +14,10 @@ a whole trace shows which inputs are worth bundling, so a step that has some is 
 __all__ = []
 
 # %% ../../nbs/replay/graph.ipynb #3015f5ab
-from collections import deque
-from collections.abc import Callable, Collection, Iterator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from operator import is_
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from fastai_xla.overrides.copies import own_value
 from fastai_xla.replay.bundles import Bundle, new_bundles
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, has_views, kind_of, storage_of
 from fastai_xla.replay.tape import Tape, swap, template_of
@@ -63,11 +65,6 @@ class Graph:
         return all(bundle.members for bundle in self.bundled) and not any(map(has_views, map(take, self.rebound)))
 
 
-def own_value(t: Tensor) -> Tensor:
-    "`t` as the result of an operation, so that it gets memory of its own."
-    return torch.stack([t.detach()])[0]
-
-
 def _history(tensors: list[Tensor]) -> Iterator[Node]:
     "The operations that autograd has recorded behind `tensors`, nearest first."
     queue, seen = deque(t.grad_fn for t in tensors), set()
@@ -76,6 +73,15 @@ def _history(tensors: list[Tensor]) -> Iterator[Node]:
             seen.add(node)
             yield node
             queue.extend(before for before, _ in node.next_functions)
+
+
+def _has_views_of_state(kept: Iterable[Tensor], of_inputs: set[int]) -> bool:
+    "A graph's results are not views of each other. That matters for state, which a later step may change."
+    sharing: defaultdict[int, list[Tensor]] = defaultdict(list)
+    for t in kept:
+        sharing[storage_of(t)].append(t)
+    groups = [group for storage, group in sharing.items() if storage not in of_inputs]
+    return any(len({t.shape for t in group}) > 1 and not any(t.requires_grad for t in group) for group in groups)
 
 
 class GraphBuilder:
@@ -113,6 +119,8 @@ class GraphBuilder:
             # A scalar may be in torch_xla's cache of constants, where any equal number would seem to be this input.
             if not t.ndim or graphs.buffers([t])[0] in self._places:
                 self.tape.live.separate([t])
+                if graphs.pending([t])[0]:  # it has been made anew from its base
+                    raise Unreplayable("takes a view that was made outside the step")
             self.before[slot] = self._note(slot, t)
 
     def _note(self, place: Place, t: Tensor) -> Tensor:
@@ -178,8 +186,8 @@ class GraphBuilder:
 
     def for_read(self, slot: int, t: Tensor) -> Graph:
         "The graph of `t` alone, which changes nothing."
-        graph, outputs, donated = self._graph({slot: t}, [], overwrite=False)
-        self._compile(outputs, donated, for_read=True)
+        graph, compile_it = self._graph({slot: t}, [], overwrite=False)
+        compile_it(True)
         return graph
 
     def for_step(self, overwrite: bool) -> tuple[Graph, Callable[[bool], None]]:
@@ -196,18 +204,20 @@ class GraphBuilder:
         lasting = {storage_of(t) for t in tape.inputs.values() if id(t) not in self.batch}
         if any(storage_of(t) in lasting for t in kept.values()):
             raise Unreplayable("the step keeps a view of a weight or a buffer")
+        if overwrite and _has_views_of_state(kept.values(), set(map(storage_of, tape.inputs.values()))):
+            raise Unreplayable("the step keeps a tensor and a view of it (`.clone()` the view)")
         if any(t.requires_grad and self._spent.isdisjoint(_history([t])) for t in kept.values()):
             raise Unreplayable("the step keeps a tensor for a backward pass that comes after its graph has run")
         for bundle, members in self.bundled.items():
             changed[bundle] = bundle.update(set(map(id, members.values())))
         inside = {slot for members in self.bundled.values() for slot in members}
         results = {place: t for place, t in (*changed.items(), *kept.items()) if place not in inside}
-        graph, outputs, donated = self._graph(results, grads, overwrite)
+        graph, *compilers = self._graph(results, grads, overwrite)
 
         def finish(compiled: bool) -> None:
             if compiled:
-                self._compile(outputs, donated, for_read=False)
-            outputs.clear()
+                compilers[0](False)
+            compilers.clear()  # and with that the graph's outputs
             with uninterrupted(), torch.no_grad():
                 for slot, _ in grads:
                     tape.inputs[slot].grad = None if (before := tape.grads.get(slot)) is None else tape.inputs[before]
@@ -223,8 +233,8 @@ class GraphBuilder:
 
     def _graph(
         self, results: dict[Place, Tensor], grads: list[tuple[int, int | None]], overwrite: bool
-    ) -> tuple[Graph, list[Tensor], list[Tensor]]:
-        "The graph of `results`, with its outputs and the inputs that they overwrite."
+    ) -> tuple[Graph, Callable[[bool], None]]:
+        "The graph of `results`, and a function that compiles it, which is told whether that is for a read."
         graphs, outputs = self.graphs, dict[int, Tensor]()
         if not graphs.pending([self._witness])[0]:
             raise Unreplayable("the step runs its graph part of the way")
@@ -244,8 +254,8 @@ class GraphBuilder:
             and place in results
             and place in self.before
         }
-        donated = list(reused.values())
-        with graphs.donating(donated):
+        donated, wiring = list(reused.values()), graphs.wiring(computed)
+        with graphs.donating(donated), graphs.told_apart(wiring):
             key = graphs.graph_hash(computed) if computed else b""
 
         fresh = sum(t.nbytes for t in computed) - sum(t.nbytes for t in donated) * graphs.updates_in_place()
@@ -253,9 +263,9 @@ class GraphBuilder:
         loose = sorted(self.tape.inputs.keys() & {place for place in (*places, *results) if type(place) is int})
         draws, can_queue = any(t is None for t in taken), fresh <= MOST_TO_QUEUE
         graph = Graph(key, places, list(results), grads, first, can_queue, draws, loose, self.bundled, self._rebound)
-        return graph, computed, donated
+        return graph, partial(self._compile, computed, donated, wiring)
 
-    def _compile(self, outputs: list[Tensor], donated: list[Tensor], for_read: bool) -> None:
+    def _compile(self, outputs: list[Tensor], donated: list[Tensor], wiring: str, for_read: bool) -> None:
         if outputs:
-            with self.graphs.donating(donated), self.replica.phase("dispatching"):
+            with self.graphs.donating(donated), self.graphs.told_apart(wiring), self.replica.phase("dispatching"):
                 self.graphs.compile_graph(outputs, for_read)

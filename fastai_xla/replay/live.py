@@ -97,6 +97,8 @@ class Live:
             return known.kind
         if not is_ordinary(t) or t.grad_fn is not None:
             raise Unreplayable(f"takes {UNSEEN}")
+        if t.numel() and self.replica.graphs.pending([t])[0]:
+            raise Unreplayable(f"takes a view whose base has changed, or {UNSEEN}")
         if t._backward_hooks or t._post_accumulate_grad_hooks:
             raise Unreplayable("takes a weight with a hook on its gradient")
         if self._by_storage.setdefault(storage := storage_of(t), key) != key:

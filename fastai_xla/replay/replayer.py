@@ -382,8 +382,11 @@ class Replayer(TorchFunctionMode):
         step = self._step
         assert step
         tape = step.tape
-        if tape and not step.builder and (result := tape.repeat(func, args, kwargs)) is not STRAYS:
-            return result  # most calls end here
+        try:
+            if tape and not step.builder and (result := tape.repeat(func, args, kwargs)) is not STRAYS:
+                return result  # most calls end here
+        except Unreplayable as reason:
+            self.give_up(f"`{name_of(func)}` {reason} at {users_line()}")
         name = getattr(func, "__name__", "")
         if name in READS and is_read(func, args, kwargs):
             return self._read(func, args, kwargs)
@@ -403,8 +406,6 @@ class Replayer(TorchFunctionMode):
             return func(*args, **kwargs)
         step.stop_following()
         self.live.expose(tensors)
-        if name_of(func) in arguments.SHARES and tensors and not self.replica.graphs.pending(tensors[-1:])[0]:
-            args = arguments.unshared(name_of(func), args, kwargs)
         result = self.trace(func, args, kwargs)
         self.live.needs_sync |= name not in ("__get__", "size", "dim", "__len__")
         step.copies.see(func, args, kwargs, result)

@@ -90,6 +90,7 @@ class Step:
         self.own_methods: list[str] = []  # those of `REPEATED` that the learner has in another form
         self.reasons_to_trace: list[str] = []
         self._metric_values: list[Tensor | float] = []
+        self._spare_loss: tuple[Tensor, Tensor] | None = None  # the step's loss, and a copy for the recorder
         self._stops: list[str] = []  # the reads and fallbacks of the call being traced
         self._seen: Counter[str] = Counter()
         self._loss_is_global = True
@@ -149,7 +150,10 @@ class Step:
         self._syncs_bn, self.own_methods = sync_bn, [name for name in REPEATED if own_method(learn, name)]
         changed = [f"Learner.{name}" for name in ("all_batches", "_call_one") if own_method(learn, name)]
         changed += [f"Learner.{name}" for name in self.own_methods]
-        changed += [handler.name for handler in self.events.users(learn.training) if handler.changed]
+        users = self.events.users(learn.training)
+        # A callback may keep the loss and add to it, before the recorder has read it.
+        self._copies_loss = bool(users) and replica.graphs.can_replay()
+        changed += [handler.name for handler in users if handler.changed]
         changed += optimizers.changed_code(learn.opt) if learn.training and learn.opt else []
         late = self.events.users(True, ("after_batch",))  # their calls come after the graph
         self.replayer.bundling = not replica.mesh and not any(names_weights(h.cb) for h in late)
@@ -169,7 +173,7 @@ class Step:
             self.replayer.rewrites,
         )  # a callback may take a step
         self.batch, self.result, self.graph_pending = batch, StepResult(i, batch.items, batch=batch.host), True
-        self._metric_values, self._loss_is_global = [], True
+        self._metric_values, self._spare_loss, self._loss_is_global = [], None, True
         self.replayer.rewrites = self._rewrites() if training and replica.cores > 1 else self._always
         self.detector.collectives_within = training and self._syncs_bn and replica.cores > 1
         kind = None if self.reasons_to_trace else (training, batch.shapes)
@@ -288,6 +292,9 @@ class Step:
         self._average_loss()
         if self.tally and len(self.learn.yb) and getattr(self.learn, "pred", None) is not None:
             self._metric_values = self.tally.graph_values()
+        loss = vars(self.learn).get("loss")
+        if self._copies_loss and isinstance(loss, Tensor):
+            self._spare_loss = loss, self._copy(loss)
         self.replayer.run_graph()
 
     def keep(self, items: int | None = None) -> StepResult:
@@ -295,10 +302,17 @@ class Step:
         learn = self.learn
         xb, yb = self._host_batch() if self._has_host_batch() else (learn.xb, learn.yb)
         self.result.items = self.batch.items if items is None else items
-        self.tally.keep(
-            self.result, xb=xb, yb=yb, pred=getattr(learn, "pred", None), loss=learn.loss, values=self._metric_values
-        )
+        pred, loss = getattr(learn, "pred", None), self._loss_to_keep()
+        self.tally.keep(self.result, xb=xb, yb=yb, pred=pred, loss=loss, values=self._metric_values)
         return self.result
+
+    def _loss_to_keep(self) -> Tensor:
+        loss: Tensor = self.learn.loss
+        if not self._spare_loss or self._spare_loss[0] is not loss:
+            return loss
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            changed = loss.is_cpu or self.replica.graphs.pending([loss])[0]
+        return loss if changed else self._spare_loss[1]
 
     def keep_inputs(self) -> None:
         assert self.tally
@@ -337,4 +351,4 @@ class Step:
             stats.find(kind, where)
 
 
-_OF_ONE_STEP = ("batch", "result", "graph_pending", "_metric_values", "_loss_is_global")
+_OF_ONE_STEP = ("batch", "result", "graph_pending", "_metric_values", "_spare_loss", "_loss_is_global")
