@@ -155,6 +155,7 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "hook": (hooked, None),
     "carried state": (Carrying, None),
     "number": (lambda: Stateful(lambda x, number, calls: (x / number).add(x, alpha=number)), None),
+    "exponent": (lambda: Stateful(lambda x, number, calls: ((x * x + 1) ** number).mul_(0.5)), None),
     "number as a tensor": (lambda: Stateful(lambda x, n, calls: x * torch.tensor([n], device=x.device)), None),
     "empty tensor": (lambda: Lambda(lambda x: torch.cat([torch.tensor([], device=x.device), x])), None),
     "CPU tensor": (lambda: Stateful(lambda x, n, calls: x.roll(1, 1)[:, torch.arange(16).roll(len(calls))]), None),

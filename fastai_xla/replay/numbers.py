@@ -35,6 +35,13 @@ OPERANDS: dict[Function, tuple[int | None, str | None]] = {
 }
 
 
+POWERS = (
+    torch.pow,
+    Tensor.pow,
+    Tensor.__pow__,
+)  # with a tensor for the exponent, autograd needs their result unchanged
+
+
 def _place(func: Function, args: Arguments, kwargs: Keywords) -> int | str | None:
     position, keyword = OPERANDS[func]
     if position and len(args) > position and not isinstance(args[position], Tensor):

@@ -497,7 +497,7 @@ class Replayer(TorchFunctionMode):
         if name_of(func) == "data" and result is None:
             node.line = node.line or users_line()
             builder.note_new_data(args[0], node.line)
-        return result
+        return result.clone() if isinstance(number, Tensor) and func in numbers.POWERS else result
 
     def feed(self, value: Tensor, copy: bool = True) -> Tensor:
         "The CPU tensor `value` on the device, as an input of the graph. It needs a `copy` if other code holds it."
