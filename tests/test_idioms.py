@@ -193,6 +193,15 @@ class LateView(Training):
             self.b = self.a.t().t()
 
 
+class KeepsLeaf(Training):
+    def before_batch(self):
+        self.learn.xb = (leaf := self.x.clone().requires_grad_(),)
+        self.leaf = leaf
+
+    def after_batch(self):
+        self.seen.append(self.leaf.grad)
+
+
 class RetainsGradient(Training):
     def after_pred(self):
         self.pred.retain_grad()
@@ -257,9 +266,21 @@ def test_a_callback_that_is_traced(cores, cb, reason):
 
 
 @on(1)
-@pytest.mark.parametrize("cb", [SharedData, FlatState, LateView, LateHook])
+@pytest.mark.parametrize("cb", [SharedData, FlatState, LateView, LateHook, KeepsLeaf])
 def test_a_tensor_that_replay_cannot_take(cores, cb):
     compare(cores, cb)
+
+
+def test_a_view_of_a_weight_that_core_0_has_sent_to_the_notebook(cores):
+    class Follows(Training):
+        def before_fit(self):
+            self.row = self.model[0].weight.data[:1]
+            self.seen = [self.row.clone()]
+
+        def before_batch(self):
+            self.seen[0].lerp_(self.row, 0.1)
+
+    compare(cores, Follows, epochs=2)
 
 
 def test_one_core_alone_leaves_its_tape_before_a_second_backward_pass(cores):

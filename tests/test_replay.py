@@ -158,6 +158,8 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "exponent": (lambda: Stateful(lambda x, number, calls: ((x * x + 1) ** number).mul_(0.5)), None),
     "number as a tensor": (lambda: Stateful(lambda x, n, calls: x * torch.tensor([n], device=x.device)), None),
     "empty tensor": (lambda: Lambda(lambda x: torch.cat([torch.tensor([], device=x.device), x])), None),
+    "empty CPU tensor": (lambda: Lambda(lambda x: torch.cat([torch.empty(0), x])), None),
+    "leaf": (lambda: Lambda(lambda x: x + torch.ones_like(x).requires_grad_()), None),
     "CPU tensor": (lambda: Stateful(lambda x, n, calls: x.roll(1, 1)[:, torch.arange(16).roll(len(calls))]), None),
     "array": (late(lambda x, calls: x[:, np.roll(np.arange(16), len(calls))]), None),
     "variable": (late(lambda x, calls: x * torch.autograd.Variable(x)), None),

@@ -84,6 +84,10 @@ class Core(Protocol):
     def turns(self) -> object:
         "True if it shares its process with other replicas."
 
+    @property
+    def graphs(self) -> Any:
+        "What tells whether a tensor has yet to be computed."
+
     def flush(self) -> None:
         "Run a pending collective."
 
@@ -112,10 +116,10 @@ class ReadDetector:
         elif (replica.pending or self.collectives_within) and self._falls_back(func, instead or func, args, kwargs):
             replica.flush()
             replica.fuse_collectives = False
-        fetched = replica.fetches()
+        fetched, views = replica.fetches(), self._pending_views(args) if replica.turns else ()
         result = (instead or func)(*args, **kwargs)
         if replica.turns and not read and (result is None or trees.tensors(result)):
-            replica.calls = hash((replica.calls, name_of(func), *(x for x in args if type(x) is int)))
+            replica.calls = hash((replica.calls, name_of(func), *views, *(x for x in args if type(x) is int)))
         if replica.fetches() != fetched or read:
             self.stops += 1
             before, self._counts = self._counts, replica.fallbacks()
@@ -125,6 +129,13 @@ class ReadDetector:
             if read or not ops:
                 self.note_read(func)
         return result
+
+    def _pending_views(self, args: Arguments) -> list[bool]:
+        "A kept view has been computed on the core that sent it to the notebook, and is part of the graph on others."
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            views = [t for t in trees.tensors(args) if t._base is not None and t.device.type == "xla"]
+        graphs = self.replica.graphs
+        return graphs.pending(views) if views and graphs.can_replay() else []
 
     def note_read(self, func: Function) -> None:
         self.found("read", f"`{name_of(func)}` at {users_line()}")

@@ -427,7 +427,7 @@ class Replayer(TorchFunctionMode):
         if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
             return self._from_host(func(*args, **{**kwargs, "device": "cpu"}))
         if unusual:
-            args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self.feed)
+            args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self._from_host)
             tape.describe_all((*args, *kwargs.values()))
             if tape.unusual:
                 raise Unreplayable(f"is given a {type(tape.unusual[0]).__name__}")

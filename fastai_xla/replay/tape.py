@@ -241,7 +241,10 @@ class Tape:
         "The tensors that the step has made, and that something still holds."
         if self._held is not None:  # a placeholder has nothing but Python to hold it
             return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > _UNHELD}
-        return {i: t for i in range(len(self._refs)) if i not in self.inputs and (t := self.tensor(i)) is not None}
+        found = {i: self.tensor(i) for i in range(len(self._refs)) if i not in self.inputs}
+        held = {i for i, count in zip(found, map(sys.getrefcount, found.values()), strict=True) if count > _UNHELD}
+        # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss's history.
+        return {i: t for i, t in found.items() if t is not None and (i in held or not (t.is_leaf and t.requires_grad))}
 
     def inputs_in_order(self) -> list[int]:
         "Their slots, beginning with those of the call that has the most: the optimizer's, if there is one."
