@@ -100,6 +100,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'fastai_xla/backend/private.py'),
                                             'fastai_xla.backend.private.Graphs.graph_inputs': ( 'backend/private.html#graphs.graph_inputs',
                                                                                                 'fastai_xla/backend/private.py'),
+                                            'fastai_xla.backend.private.Graphs.inputs_older_than': ( 'backend/private.html#graphs.inputs_older_than',
+                                                                                                     'fastai_xla/backend/private.py'),
                                             'fastai_xla.backend.private.Graphs.only': ( 'backend/private.html#graphs.only',
                                                                                         'fastai_xla/backend/private.py'),
                                             'fastai_xla.backend.private.Graphs.pending': ( 'backend/private.html#graphs.pending',

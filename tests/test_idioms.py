@@ -283,6 +283,33 @@ def test_a_view_of_a_weight_that_core_0_has_sent_to_the_notebook(cores):
     compare(cores, Follows, epochs=2)
 
 
+@on(1)
+def test_the_base_of_a_view_is_not_taken_for_a_constant(cores):
+    class Flipping(Callback):
+        def before_fit(self):
+            self.count, (self.a, self.b) = 0, (self.model[0].weight.detach() * k for k in (1, -1))
+
+        def before_batch(self):
+            self.count += 1
+            if self.count < 5:
+                self.model[0].weight.sum().item()
+            self.model[0].weight.data.copy_(self.b)
+            self.a = self.b.flip(0)
+
+        def after_backward(self):
+            self.b[...] = self.a
+
+        def after_batch(self):
+            if self.count % 3 == 2:
+                self.b = self.a.t().t()
+
+    def model():
+        return nn.Sequential(nn.Linear(64, 80), nn.Tanh(), nn.Linear(80, 10))
+
+    dls = dict(train=8 * BS, valid=5 * BS)
+    both(cores, "fit", 2, make=lambda cores: learner(cores, model, dls, opt_func=ADAM, cbs=Flipping))
+
+
 def test_one_core_alone_leaves_its_tape_before_a_second_backward_pass(cores):
     class Uneven(Training):
         def after_backward(self):

@@ -182,6 +182,11 @@ class Graphs:
         ids, values = _C._get_tensors_xla_device_data_node(list(outputs))
         return [None if i == _C._get_seed_info_id() else value for i, value in zip(ids, values, strict=True)]
 
+    def inputs_older_than(self, t: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
+        "Those of `graph_inputs` whose tensors were made before `t` was."
+        ids, values = _C._get_tensors_xla_device_data_node(list(outputs))
+        return [value for i, value in zip(ids, values, strict=True) if 0 <= i < self.value_id(t)]
+
     def updates_in_place(self) -> bool:
         return os.environ.get("XLA_ENABLE_PARAM_ALIASING", "1") not in ("0", "false")
 

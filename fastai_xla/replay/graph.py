@@ -244,6 +244,9 @@ class GraphBuilder:
         computed = list(outputs.values())
         taken = graphs.graph_inputs(computed) if computed else []
         places = [None if t is None else self._places.get(graphs.buffers([t])[0], t) for t in taken]
+        older = graphs.inputs_older_than(self._witness, computed) if computed else []
+        if not self._places.keys() >= set(graphs.buffers([t for t in older if t.ndim])):  # it would be a constant
+            raise Unreplayable("the step takes a view that was made outside it, and through that its base")
         reused = {  # a bundle is small, and XLA:CPU would make the host wait for a run that overwrote it
             i: t
             for i, (place, t) in enumerate(zip(places, taken, strict=True))
