@@ -179,7 +179,9 @@ def test_assignment_through_a_mask(cores):
             out[..., torch.arange(4, device=x.device) == 3] = 2
             out[..., 1:3][x[..., :2] < -1] = 0.5
             counts[x < 0], flags[x < -1] = 2.7, 1
-            return out * counts * (1 + flags)
+            scale = self.bias.sum()
+            scale[scale > -99] = 2
+            return out * counts * (scale + flags)
 
     assert_on_device(both(cores, "fit", 1, make=branches(lambda: {"masking": Masking(4, 4)}, rows(2, 4))))
 

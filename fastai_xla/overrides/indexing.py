@@ -51,7 +51,7 @@ def _set_where(input: Tensor, parts: list[object], dims: list[int], value: objec
     if mask.shape != input.shape[dims[at] : end]:
         return False
     chosen = input[(*parts[:at], *[slice(None)] * mask.ndim, *parts[at + 1 :])]  # type: ignore[index]
-    chosen.copy_(torch.where(mask.view(*mask.shape, *[1] * (input.ndim - end)), value, chosen))
+    chosen.copy_(torch.where(mask.view([*mask.shape, *[1] * (input.ndim - end)]), value, chosen))
     return True
 
 

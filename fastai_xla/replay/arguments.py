@@ -37,10 +37,7 @@ def with_inputs(
         t = torch.tensor(x) if isinstance(x, np.ndarray) else x
         if not isinstance(t, Tensor) or not t.is_cpu or t.requires_grad:
             return x
-        return (
-            feed(t)
-            if name in MOVES or (name in INDEXES and t.dtype != torch.bool) or not t.ndim or not t.numel()
-            else x
-        )
+        is_taken = name in MOVES or (name in INDEXES and t.dtype != torch.bool)
+        return feed(t) if is_taken or not t.ndim or not t.numel() else x
 
     return tuple(map(fed, args)), {key: fed(value) for key, value in kwargs.items()}

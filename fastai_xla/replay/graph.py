@@ -187,7 +187,7 @@ class GraphBuilder:
     def for_read(self, slot: int, t: Tensor) -> Graph:
         "The graph of `t` alone, which changes nothing."
         graph, compile_it = self._graph({slot: t}, [], overwrite=False)
-        compile_it(True)
+        compile_it(for_read=True)
         return graph
 
     def for_step(self, overwrite: bool) -> tuple[Graph, Callable[[bool], None]]:
@@ -216,7 +216,7 @@ class GraphBuilder:
 
         def finish(compiled: bool) -> None:
             if compiled:
-                compilers[0](False)
+                compilers[0](for_read=False)
             compilers.clear()  # and with that the graph's outputs
             with uninterrupted(), torch.no_grad():
                 for slot, _ in grads:
@@ -233,8 +233,8 @@ class GraphBuilder:
 
     def _graph(
         self, results: dict[Place, Tensor], grads: list[tuple[int, int | None]], overwrite: bool
-    ) -> tuple[Graph, Callable[[bool], None]]:
-        "The graph of `results`, and a function that compiles it, which is told whether that is for a read."
+    ) -> tuple[Graph, Callable[..., None]]:
+        "The graph of `results`, and `_compile` for it."
         graphs, outputs = self.graphs, dict[int, Tensor]()
         if not graphs.pending([self._witness])[0]:
             raise Unreplayable("the step runs its graph part of the way")

@@ -35,11 +35,8 @@ OPERANDS: dict[Function, tuple[int | None, str | None]] = {
 }
 
 
-POWERS = (
-    torch.pow,
-    Tensor.pow,
-    Tensor.__pow__,
-)  # with a tensor for the exponent, autograd needs their result unchanged
+# With a tensor for the exponent, autograd needs their result unchanged.
+POWERS = (torch.pow, Tensor.pow, Tensor.__pow__)
 
 
 def _place(func: Function, args: Arguments, kwargs: Keywords) -> int | str | None:
