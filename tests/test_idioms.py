@@ -310,6 +310,14 @@ def test_the_base_of_a_view_is_not_taken_for_a_constant(cores):
     both(cores, "fit", 2, make=lambda cores: learner(cores, model, dls, opt_func=ADAM, cbs=Flipping))
 
 
+@on(1)
+def test_adding_a_logger_compiles_nothing(cores):
+    learner(dls=LONG).xla_fit(1, num_cores=cores)
+    logger = Callback(after_batch=lambda cb: cb.loss.item())
+    learner(dls=LONG).xla_fit(1, cbs=[logger, seen := Counts()], num_cores=cores)
+    assert seen.epochs[0].compiles == 0
+
+
 def test_one_core_alone_leaves_its_tape_before_a_second_backward_pass(cores):
     class Uneven(Training):
         def after_backward(self):

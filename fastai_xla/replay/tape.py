@@ -299,7 +299,8 @@ class Tape:
         elif isinstance(x, list):
             if len(x) > 1 and id(x[0]) not in self._parts:
                 self._take_all(x)
-            return list, *self.describe_all(x)
+            known = list, *map(self._parts.get, map(id, x))  # quicker, for a list of all the weights
+            return known if all(known) else (list, *self.describe_all(x))
         elif isinstance(x, tuple):
             part = torch.Size if cls is torch.Size else tuple, *self.describe_all(x)
             if self._held is not None or not all(type(y) in VALUES for y in x):

@@ -93,7 +93,7 @@ class Step:
         self._spare_loss: tuple[Tensor, Tensor] | None = None  # the step's loss, and a copy for the recorder
         self._stops: list[str] = []  # the reads and fallbacks of the call being traced
         self._seen: Counter[str] = Counter()
-        self._loss_is_global = True
+        self._has_loss, self._loss_is_global = False, True
 
     def take(self, i: int, batch: Batch, seed: int, loaded: object = None) -> None:
         "Take step `i` on `batch`, or on what other code has `loaded` of it."
@@ -150,10 +150,8 @@ class Step:
         self._syncs_bn, self.own_methods = sync_bn, [name for name in REPEATED if own_method(learn, name)]
         changed = [f"Learner.{name}" for name in ("all_batches", "_call_one") if own_method(learn, name)]
         changed += [f"Learner.{name}" for name in self.own_methods]
-        users = self.events.users(learn.training)
-        # A callback may keep the loss and add to it, before the recorder has read it.
-        self._copies_loss = bool(users) and replica.graphs.can_replay()
-        changed += [handler.name for handler in users if handler.changed]
+        self._can_replay = replica.graphs.can_replay()
+        changed += [handler.name for handler in self.events.users(learn.training) if handler.changed]
         changed += optimizers.changed_code(learn.opt) if learn.training and learn.opt else []
         late = self.events.users(True, ("after_batch",))  # their calls come after the graph
         self.replayer.bundling = not replica.mesh and not any(names_weights(h.cb) for h in late)
@@ -161,9 +159,7 @@ class Step:
             f"`{name}` is not the one that fastai_xla knows, and runs as it is" for name in changed
         ]
         self.reasons_to_trace += ["`replay=False`"] * (not self.options.replay)
-        self.reasons_to_trace += ["this torch_xla lacks the calls that replay needs"] * (
-            not replica.graphs.can_replay()
-        )
+        self.reasons_to_trace += ["this torch_xla lacks the calls that replay needs"] * (not self._can_replay)
 
     @contextmanager
     def _under_way(self, i: int, batch: Batch, seed: int) -> Iterator[None]:
@@ -173,7 +169,7 @@ class Step:
             self.replayer.rewrites,
         )  # a callback may take a step
         self.batch, self.result, self.graph_pending = batch, StepResult(i, batch.items, batch=batch.host), True
-        self._metric_values, self._spare_loss, self._loss_is_global = [], None, True
+        self._metric_values, self._spare_loss, self._has_loss, self._loss_is_global = [], None, False, True
         self.replayer.rewrites = self._rewrites() if training and replica.cores > 1 else self._always
         self.detector.collectives_within = training and self._syncs_bn and replica.cores > 1
         kind = None if self.reasons_to_trace else (training, batch.shapes)
@@ -250,7 +246,8 @@ class Step:
 
     def after_loss(self) -> None:
         learn, cores = self.learn, self.replica.cores
-        if cores > 1 and learn.training and len(learn.yb):
+        self._has_loss = bool(len(learn.yb))
+        if cores > 1 and learn.training and self._has_loss:
             self._loss_is_global = False
             if self._sums_loss():  # what callbacks add to it from here on stays a mean over the cores
                 learn.loss_grad = learn.loss_grad * cores
@@ -292,8 +289,9 @@ class Step:
         self._average_loss()
         if self.tally and len(self.learn.yb) and getattr(self.learn, "pred", None) is not None:
             self._metric_values = self.tally.graph_values()
-        loss = vars(self.learn).get("loss")
-        if self._copies_loss and isinstance(loss, Tensor):
+        # A callback may add to the loss before the recorder has read it. The copy is made with none too, so that
+        # adding a logger needs no compile.
+        if self._can_replay and self._has_loss and isinstance(loss := self.learn.loss, Tensor):
             self._spare_loss = loss, self._copy(loss)
         self.replayer.run_graph()
 
@@ -311,7 +309,7 @@ class Step:
         if not self._spare_loss or self._spare_loss[0] is not loss:
             return loss
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
-            changed = loss.is_cpu or self.replica.graphs.pending([loss])[0]
+            changed = loss.is_cpu or (self.replayer.live.needs_sync and self.replica.graphs.pending([loss])[0])
         return loss if changed else self._spare_loss[1]
 
     def keep_inputs(self) -> None:
@@ -351,4 +349,4 @@ class Step:
             stats.find(kind, where)
 
 
-_OF_ONE_STEP = ("batch", "result", "graph_pending", "_metric_values", "_spare_loss", "_loss_is_global")
+_OF_ONE_STEP = ("batch", "result", "graph_pending", "_metric_values", "_spare_loss", "_has_loss", "_loss_is_global")
