@@ -11,6 +11,7 @@ Modules:
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
 - `fastai_xla.backend.replica`: The `Replica`: one core's device, collectives and clock. The training code knows torch_xla through it alone.
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
+- `fastai_xla.backend.wiring`: Keep a traced graph from running the program of another that torch_xla hashes alike.
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
 - `fastai_xla.checkpoints.attributes`: The state that a fit keeps in the learner, its callbacks and its layers.
@@ -43,27 +44,38 @@ Modules:
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
 - `fastai_xla.learner`: fastai's methods, on every core.
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
+- `fastai_xla.overrides.backward`: Leave gradients that can be changed in place.
 - `fastai_xla.overrides.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
 - `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
 - `fastai_xla.overrides.copies`: Copy where PyTorch copies, and into a buffer of its own.
 - `fastai_xla.overrides.distances`: Norms of order 0 and infinity, and what is built on them.
+- `fastai_xla.overrides.draws`: Dropout and coin tosses at the rate that was asked for.
+- `fastai_xla.overrides.elementwise`: Arithmetic that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.overrides.experts`: A mixture of experts, in shapes that do not depend on the routing.
-- `fastai_xla.overrides.formulas`: Activations and norms that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.overrides.formulas`: Activations, norms and losses that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
 - `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
+- `fastai_xla.overrides.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
+- `fastai_xla.overrides.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
+- `fastai_xla.overrides.mixing_elsewhere`: Find where a model or a callback makes the loss other than a mean over the batch's items.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
 - `fastai_xla.overrides.pooling`: The options of pooling that XLA gets wrong.
 - `fastai_xla.overrides.pretrained`: `save_pretrained` for a model that is on the device.
+- `fastai_xla.overrides.promotion`: Operands of two types, in the type that PyTorch gives them.
+- `fastai_xla.overrides.reductions`: Sums and extremes that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.overrides.replacing`: All the functions that take the place of PyTorch's on one core.
 - `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 - `fastai_xla.overrides.schedules`: A schedule's value, without tensors.
+- `fastai_xla.overrides.second_order`: Let a gradient penalty reach through `einsum` and max pooling.
 - `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
+- `fastai_xla.overrides.settings`: Turn `torch.compile` and inference mode off while a learner runs.
 - `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
 - `fastai_xla.overrides.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
 - `fastai_xla.overrides.transformers`: What transformers needs in a worker, and on XLA.
+- `fastai_xla.overrides.windows`: Sliding windows and sampling at a grid, without a CPU fallback.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
@@ -72,6 +84,7 @@ Modules:
 - `fastai_xla.replay.bundles`: Small tensors that enter and leave a graph as one.
 - `fastai_xla.replay.graph`: Make a compiled graph from a traced step, for any step that follows the same tape.
 - `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from that alone.
+- `fastai_xla.replay.later_reasons`: What else would keep a traced step from being replayed.
 - `fastai_xla.replay.live`: The weights and other state between replayed steps.
 - `fastai_xla.replay.numbers`: Turn an operand that changes from step to step into an input of the graph.
 - `fastai_xla.replay.replayer`: Decide, call by call, whether a step is replayed or traced.
@@ -90,11 +103,14 @@ Modules:
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
 - `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
 - `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
+- `fastai_xla.train.moves`: Keep a weight the same object, wherever it goes.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
+- `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
+- `fastai_xla.util.left_out`: Find the hooks and the optimizer's attributes that PyTorch's pickles leave out.
 - `fastai_xla.util.memories`: Describe, send and rebuild many tensors and arrays at once.
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
@@ -102,10 +118,12 @@ Modules:
 - `fastai_xla.util.parametrized`: Send a module that has parametrizations to another process.
 - `fastai_xla.util.pickling`: cloudpickle, with tensors sent as raw memory.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
+- `fastai_xla.util.scripts`: Find the Python that `torch.jit.script` or `torch.compile` has wrapped.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
 - `fastai_xla.util.snapshots`: Find everything that an object holds, and tell later what has changed.
 - `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
+- `fastai_xla.util.unloadable`: Send an object whose ordinary pickle would not load.
 - `fastai_xla.workers.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
 - `fastai_xla.workers.arena`: The shared memory in which a call travels.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.

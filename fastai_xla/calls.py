@@ -21,6 +21,7 @@ from fastai_xla.faults import XLAWorkerError
 from fastai_xla.install import check_install, says_busy
 from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.util.interrupts import uninterrupted
+from fastai_xla.util.left_out import global_hooks
 from fastai_xla.util.stats import Stats
 from fastai_xla.workers import sigterm, stalls
 from fastai_xla.workers.answers import Answers
@@ -103,7 +104,7 @@ def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) ->
     parcel, environ = Parcel(call), variables.worker_env(hw, cores, call.options.shard)
     around, display, answers = Surroundings.here(environ), Display(), Answers(parcel)
     outcome = Outcome(answers.receive)
-    for text in (ignored := variables.ignored_settings()):
+    for text in (ignored := [*variables.ignored_settings(), *global_hooks()]):
         warn(text)
     ending = ExitStack()  # a SIGTERM that was put off waits for the learner too
     try:

@@ -31,6 +31,7 @@ from fastcore.basics import noop, patch
 from fastai_xla import calls, report
 from fastai_xla.data import sources
 from fastai_xla.options import Options, as_callbacks
+from fastai_xla.overrides.settings import no_inference_mode
 from fastai_xla.tpu import hardware
 from fastai_xla.train.loop import OnXLA
 from fastai_xla.workers.parcel import Call
@@ -83,7 +84,8 @@ def xla_run(
     cores = hardware.resolve_cores(num_cores, hw)
     call = Call(self, fn, args, kwargs, options, find_patches())
     bs = None if fn is _call_method and args[0] in PREDICTIONS else sources.batch_size(self.dls.train)
-    result, cores, records = calls.run(call, hw, cores, bs)
+    with no_inference_mode():  # or the state that comes back could not be trained on
+        result, cores, records = calls.run(call, hw, cores, bs)
     report.last_runs[self] = report.summarize(hw.name, cores, records, time.perf_counter() - began)
     return result
 

@@ -43,6 +43,11 @@ def mlp(*middle, outputs=10):
     return nn.Sequential(nn.Linear(64, 16), *middle, nn.Tanh(), nn.Linear(16, outputs))
 
 
+def wide(*middle):
+    "Its first weight is too large for a bundle."
+    return nn.Sequential(nn.Linear(64, 80), *middle, nn.Tanh(), nn.Linear(80, 10))
+
+
 def learner(cores=1, model=mlp, dls=None, loss_func=None, metrics=accuracy, seed=0, **kwargs):
     "The same learner for the same `seed`. `dls` holds the options of `loaders`."
     set_seed(seed)

@@ -5,6 +5,7 @@ import tracemalloc
 
 from helpers import *
 from torch.multiprocessing.reductions import StorageWeakRef
+from tqdm import tqdm
 
 from fastai_xla.workers import answers
 
@@ -104,6 +105,28 @@ def test_a_result_that_does_not_load_keeps_the_training(cores, any_size):
         learn.xla_run(lambda learn: learn.fit(2) or Awkward("a", "b"), num_cores=cores)
     assert_same_training(learn, plain)
     assert_same_state(learn, plain)
+
+
+def test_the_weights_come_back_though_no_answer_loads(cores, any_size):
+    plain, learn = learner(), learner(cores)
+    plain.fit(3)
+    with pytest.raises(pickle.UnpicklingError, match="has its trained weights"):
+        learn.xla_fit(3, cbs=Callback(before_fit=lambda cb: vars(cb).update(kept=Awkward("a", "b"))), num_cores=cores)
+    assert_same_weights(learn, plain)
+
+
+def test_a_callback_with_a_tqdm_bar(cores):
+    class Bar(Callback):
+        def before_train(self):
+            self.counter = tqdm(total=len(self.dl), file=io.StringIO())
+
+        def after_step(self):
+            self.counter.update()
+
+        def after_train(self):
+            self.counter.close()
+
+    assert both(cores, "fit", 2, make=partial(learner, cbs=Bar)).cbs[-1].counter.n == 6
 
 
 def test_an_epochs_answer_that_does_not_load_is_passed_over(cores, any_size):

@@ -337,3 +337,50 @@ def test_a_callback_that_calls_the_model_between_steps_gets_pytorchs_numbers(cor
     learner().fit(1, cbs=theirs)
     learner(cores).xla_fit(1, cbs=ours, num_cores=cores)
     assert_close(ours.resized, theirs.resized, **WEIGHTS)
+
+
+class Critic(Callback):
+    "Trains a module of its own, with an optimizer of its own."
+
+    run_valid = False
+
+    def __init__(self):
+        self.head = nn.Linear(10, 1)
+        self.steps = torch.optim.Adam(self.head.parameters(), 1e-2, eps=1e-3)
+
+    def after_loss(self):
+        self.learn.loss_grad = self.loss_grad + self.head(self.pred).square().mean()
+
+    def after_step(self):
+        self.steps.step()
+        self.steps.zero_grad()
+
+
+@on(1, 2, full=["2 processes"])
+def test_weights_that_are_trained_beside_the_model(cores):
+    def make(cores):
+        scale = nn.Parameter(torch.ones(()))
+        learn = learner(cores, cbs=Critic, loss_func=lambda pred, y: F.cross_entropy(pred * scale, y))
+        learn.splitter, learn.others = (lambda model: [*model.parameters(), scale]), [scale, learn.critic.head.weight]
+        return learn
+
+    plain, learn = make(1), make(cores)
+    for fit in (plain.fit, partial(learn.xla_fit, num_cores=cores)):
+        set_seed(0)
+        fit(1)
+        fit(2)
+    assert_same_training(learn, plain)
+    assert_close(learn.others, plain.others, **WEIGHTS)
+    assert learn.xla_report().replayed > 10 and "outside the model" not in str(learn.xla_report())
+
+
+def test_a_weight_whose_gradient_is_not_averaged_is_reported(cores):
+    class Hidden(Callback):
+        def before_fit(self):
+            self.kept = [nn.Parameter(one_param(self.model).new_ones(10))]
+
+        def after_pred(self):
+            self.learn.pred = self.pred * self.kept[0]
+
+    (learn := learner(cores, cbs=Hidden)).xla_fit(1, num_cores=cores)
+    assert "A weight outside the model gets the gradient of one core's share" in str(learn.xla_report())

@@ -112,6 +112,16 @@ def test_a_traced_bf16_step_with_sync_bn_compiles(tracer):
     assert_healthy(tracer)
 
 
+def test_a_loss_of_the_global_batch_compiles(tracer):
+    learn = learner(mlp())
+    learn.loss_func = lambda p, y: (p[:, 0] - y).square().mean().sqrt()
+    trace(tracer, learn)
+    assert is_replayed(tracer) and all_reduces(tracer.text()) == 2 + 2  # the predictions, and the targets' words
+    assert set(re.findall(r"stablehlo.return %\w+ : tensor<(\w+)>", tracer.text())) == {"f32", "i32"}
+    assert "tensor<64x2xf32>" in tracer.text()
+    assert_healthy(tracer)
+
+
 def test_a_tabular_step_compiles(tracer):
     df = pd.DataFrame({"kind": list("abcd") * 16, "size": np.arange(64.0), "y": ["no", "yes"] * 32})
     dls = TabularDataLoaders.from_df(

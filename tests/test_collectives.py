@@ -153,3 +153,19 @@ def test_one_core_leaves_its_tape_while_the_others_replay(cores):
     make = partial(learner, model=lambda: mlp(Detour(), nn.BatchNorm1d(16)), dls=LONG, opt_func=SGD)
     report, _ = check(cores, make, sync_bn=True)
     assert report.replayed >= 6
+
+
+@on(2, full=[8, "2 processes"])
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_global_cache_that_holds_the_tensors_of_one_thread(cores, reads, monkeypatch):
+    "As transformers keeps DETR's positions. A module's globals belong to the process."
+    monkeypatch.syspath_prepend(Path.cwd())
+    script("import functools\nscale = functools.lru_cache(1)(lambda x: x.abs().mean(1, True) + 1)", "cached.py")
+
+    class Scaled(Module):
+        def forward(self, x):
+            from cached import scale
+
+            return x[x[:, 0] < math.inf] / scale(x) if reads else x / scale(x)
+
+    check(cores, partial(learner, model=lambda: mlp(Scaled()), dls=LONG))

@@ -148,6 +148,31 @@ class Branch(Training):
         self.seen += [(self.a / self.b + t).sum().item() for t in (self.a, self.b)]
 
 
+class NarrowState(Training):
+    "Adds wider scalars to its state, which keeps its own types."
+
+    def before_fit(self):
+        self.seen = [one_param(self.model).new_ones(2, 3).to(dtype) for dtype in (torch.bfloat16, torch.int32) * 2]
+
+    def after_step(self):
+        self.add()
+
+    def add(self):
+        half, whole, *in_place = self.seen
+        scalars = (self.x.max() > 0).float() / 4, (self.y >= 0).any().long()
+        self.seen[:2] = half + scalars[0], whole - scalars[1]
+        for t, scalar in zip(in_place, scalars, strict=True):
+            t += scalar
+            t[0].sub_(scalar)
+
+    def after_pred(self):
+        self.learn.pred = self.pred * (1 + sum((t * t).float().mean() for t in self.seen) / 1e4)
+
+
+class LateNarrowState(NarrowState):
+    after_step, after_batch = noop, NarrowState.add
+
+
 class OldData(NewData):
     "Keeps a view of a weight's data, which the new data leaves alone."
 
@@ -220,6 +245,27 @@ class LateParameter(Training):
             self.seen.append(self.kept.detach())
 
 
+class SetsStorage(Training):
+    def after_step(self):
+        if self.iter > 5:
+            with torch.no_grad():
+                self.weight.set_(self.weight * 0.9)
+
+
+class UnseenAfterTheGraph(Training):
+    def before_fit(self):
+        self.seen, self.weight = [], self.model[0].weight
+        self.twice = torch.jit.trace(lambda t: t * 2, torch.ones(1))
+
+    def after_batch(self):
+        if self.iter % 7 == 6:
+            with torch.no_grad():
+                self.seen.append(self.twice(self.weight))
+
+    def after_fit(self):
+        del self.twice
+
+
 class LateHook(Training):
     "Replaces a weight with one that no tape can take, in a call that the tapes know."
 
@@ -243,10 +289,11 @@ def compare(cores, cb, epochs=1):
 AVERAGES = [Average, MovingAverage, WarmingAverage]
 OF_WEIGHTS = [Adversarial, NewData, Pruning, CopiesWeight]
 OF_GRADIENTS = [Clip, DropsGradient, SeesZeros, ZeroesModel, OwnGradient]
+OF_STATE = [SumsLosses, ScalesLoss, Branch, NarrowState, LateNarrowState]
 
 
 @on(1, 2, full=["2 processes"])
-@pytest.mark.parametrize("cb", [*AVERAGES, *OF_WEIGHTS, *OF_GRADIENTS, SumsLosses, ScalesLoss, Branch])
+@pytest.mark.parametrize("cb", [*AVERAGES, *OF_WEIGHTS, *OF_GRADIENTS, *OF_STATE])
 def test_a_callback_that_is_replayed(cores, cb):
     report = compare(cores, cb, epochs=2)
     assert report.replayed >= 0.8 * report.steps and not report.traced_because and not report.fallbacks, report
@@ -257,6 +304,7 @@ def test_a_callback_that_is_replayed(cores, cb):
     "cb, reason",
     [
         (OldData, "`.data` is set to or on a tensor that shares its memory at"),
+        (SetsStorage, "`set_` runs at"),
         (RetainsGradient, "`retain_grad` runs at"),
         (LateParameter, "the making of a `Parameter` runs at"),
     ],
@@ -266,9 +314,22 @@ def test_a_callback_that_is_traced(cores, cb, reason):
 
 
 @on(1)
-@pytest.mark.parametrize("cb", [SharedData, FlatState, LateView, LateHook, KeepsLeaf])
+@pytest.mark.parametrize("cb", [SharedData, FlatState, LateView, LateHook, KeepsLeaf, UnseenAfterTheGraph])
 def test_a_tensor_that_replay_cannot_take(cores, cb):
     compare(cores, cb)
+
+
+@on(1, 2, full=["2 processes"])
+@pytest.mark.parametrize("event", ["after_backward", "after_batch", "after_epoch"])
+def test_a_model_that_goes_to_the_cpu_and_back(cores, event):
+    def visit(cb):
+        if event == "after_epoch" or cb.iter % 9 == 7:
+            device = cb.weight.device
+            cb.seen.append(cb.model.cpu()(torch.ones(1, 64)).detach())
+            cb.model.to(device)
+
+    report = compare(cores, partial(Training, **{event: visit}), epochs=2)
+    assert report.replayed > report.steps / 2, report
 
 
 def test_a_view_of_a_weight_that_core_0_has_sent_to_the_notebook(cores):
@@ -303,11 +364,100 @@ def test_the_base_of_a_view_is_not_taken_for_a_constant(cores):
             if self.count % 3 == 2:
                 self.b = self.a.t().t()
 
-    def model():
-        return nn.Sequential(nn.Linear(64, 80), nn.Tanh(), nn.Linear(80, 10))
-
     dls = dict(train=8 * BS, valid=5 * BS)
-    both(cores, "fit", 2, make=lambda cores: learner(cores, model, dls, opt_func=ADAM, cbs=Flipping))
+    both(cores, "fit", 2, make=lambda cores: learner(cores, wide, dls, opt_func=ADAM, cbs=Flipping))
+
+
+class LateBranch(Branch):
+    def after_loss(self):
+        pass
+
+    after_batch = Branch.after_loss
+
+
+class BranchBetweenPasses(LateBranch):
+    def after_batch(self):
+        pass
+
+    def before_train(self):
+        self.seen.append(self.a / self.b + (self.a if self.epoch % 2 else self.b))
+
+
+class BranchThroughAView(Branch):
+    def before_fit(self):
+        super().before_fit()
+        self.seen = [self.a * 0]
+
+    def after_loss(self):
+        self.seen[0].data.add_(self.a / self.b + (self.a if self.iter % 2 else self.b))
+
+
+class BranchReplayedAndTraced(Branch):
+    def before_batch(self):
+        if self.epoch:
+            with torch.autograd.graph.saved_tensors_hooks(noop, noop):
+                pass
+
+
+class BranchBeforeAFallback(Branch):
+    def after_loss(self):
+        self.seen.append((self.a / self.b + (self.a if self.iter % 2 else self.b)).lgamma())
+
+
+@on(1, 2, full=["2 processes"])
+@pytest.mark.filterwarnings("ignore:XLA cannot run")
+@pytest.mark.parametrize("cb", [Branch, LateBranch, BranchBetweenPasses, BranchThroughAView, BranchBeforeAFallback])
+def test_traced_graphs_that_torch_xla_hashes_alike(cores, cb):
+    ours, theirs = cb(), cb()
+    learner(cbs=theirs).fit(3)
+    learner(cores, cbs=ours).xla_fit(3, num_cores=cores, replay=False)
+    assert_close(ours.seen, theirs.seen, **WEIGHTS)
+
+
+@on(1)
+def test_graphs_that_are_hashed_alike_are_recorded_and_later_traced(cores):
+    assert compare(cores, BranchReplayedAndTraced, epochs=2).traced_because
+
+
+@on(2)
+@pytest.mark.parametrize("replay", [False, True])
+def test_cores_whose_graphs_torch_xla_hashes_alike(cores, replay):
+    class Choice(Module):
+        def forward(self, x):
+            a, b = x.sigmoid(), x.cos() + 2
+            if x.is_xla:
+                return a / b + (b if rank() else a)
+            return a / b + torch.cat([a[: BS // 2], b[BS // 2 :]])
+
+    make = partial(learner, model=lambda: mlp(Choice()), dls=dict(shuffle=False))
+    plain, learn = make(1), make(cores)
+    plain.fit(1)
+    learn.xla_fit(1, num_cores=cores, replay=replay)
+    assert_same_weights(learn, plain)
+
+
+@on(1)
+def test_a_call_whose_result_nothing_uses_compiles_nothing(cores):
+    class Idle(Training):
+        def after_loss(self):
+            for _ in range(self.train_iter):
+                self.pred.detach().sin()
+
+    learner(cbs=[Idle, seen := Counts()]).xla_fit(3, num_cores=cores, replay=False)
+    assert seen.epochs[2].compiles == 0
+
+
+@on(1, 2)
+@pytest.mark.parametrize("cb", [partial(GradientClip, 0.1), partial(GradientAccumulation, 2 * BS)], ids=["clip", "sum"])
+def test_a_gradient_that_is_an_expanded_view(cores, cb):
+    class Summed(Module):
+        def __init__(self):
+            self.rows = nn.Parameter(torch.randn(3, 16))
+
+        def forward(self, x):
+            return x * self.rows.sum(0)
+
+    both(cores, "fit", 2, 0.3, make=lambda cores: learner(cores, lambda: mlp(Summed()), opt_func=SGD, cbs=cb()))
 
 
 @on(1)

@@ -486,3 +486,32 @@ def test_layers_in_this_process():
         plain.fit(1)
         assert_same_training(learn.from_xla(), plain)
     """)
+
+
+@on(1)
+@pytest.mark.parametrize("holder", ["The model", "A batch"])
+def test_a_sparse_tensor_is_refused(cores, holder):
+    learn = learner()
+    if holder == "The model":
+        learn.model.register_buffer("edges", torch.eye(3).to_sparse())
+    else:
+        learn.dls.train.after_batch = lambda batch: (batch[0].to_sparse(), batch[1])
+    with pytest.raises(XLAWorkerError, match=f"{holder} has a sparse tensor of .*to_dense"):
+        learn.xla_fit(1, num_cores=cores)
+
+
+def test_a_buffer_that_follows_each_cores_batches_is_reported(cores):
+    class Centre(Module):
+        def __init__(self):
+            self.register_buffer("mean", torch.zeros(16))
+            self.register_buffer("steps", torch.zeros(1))
+
+        def forward(self, x):
+            if self.training:
+                self.mean.lerp_(x.detach().mean(0), 0.1)
+                self.steps += 1
+            return x - self.mean
+
+    (learn := learner(cores, lambda: mlp(Centre(), nn.BatchNorm1d(16)))).xla_fit(1, num_cores=cores)
+    notes = [note for note in learn.xla_report().notes if "buffer" in note]
+    assert len(notes) == 1 and notes[0].startswith("The buffer `1.mean` follows each core's share"), notes

@@ -145,15 +145,10 @@ def test_a_learner(cores, kind):
 
 @on(2, full=[1, "2 processes"])
 def test_deberta_with_its_own_loss(cores):
-    from transformers.models.deberta_v2.modeling_deberta_v2 import build_rpos
-
+    "In Colab's transformers, some of its functions are TorchScript."
     make = partial(learner_of, text, classifier(hf.DebertaV2Config(**ENCODER, **DEBERTA)), dict(cbs=ModelsLoss))
-    report = (learn := both(cores, "fit_one_cycle", 1, 3e-3, make=make)).xla_report()
-    if isinstance(build_rpos, torch.jit.ScriptFunction):  # as in Colab's transformers
-        assert not report.replayed and "because TorchScript runs" in str(report)
-    else:
-        assert_mostly_replayed(learn)
-    assert not report.reads
+    assert_mostly_replayed(learn := both(cores, "fit_one_cycle", 1, 3e-3, make=make))
+    assert not learn.xla_report().reads
 
 
 def test_hidden_states_on_the_workers_and_afterwards(cores):

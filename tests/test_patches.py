@@ -1,6 +1,7 @@
 """The workers run what the notebook would: its modules as it has them, and its changes to installed code."""
 
 import importlib
+import select
 
 from helpers import *
 
@@ -68,6 +69,14 @@ def test_a_module_that_was_edited_runs_as_it_was_until_it_is_reloaded(cores, mod
     Path("edited.py").write_text("def value():\n    return 'reloaded'")
     importlib.reload(edited)
     assert learn.xla_run(lambda learn: edited.value(), num_cores=cores) == "reloaded"
+
+
+def test_a_compiled_class_in_a_package_outside_site_packages(cores, module, monkeypatch):
+    "Such as Kornia's `Tensor`, in a folder on `sys.path`. It names the package as its module."
+    monkeypatch.setattr(select.epoll, "__module__", select.epoll.__module__)
+    package = module("package", "from select import epoll\nepoll.__module__ = __name__")
+    module("binary", "from package import epoll", installed=True)
+    assert learner(cores).xla_run(lambda learn: package.epoll is select.epoll, num_cores=cores)
 
 
 def test_an_extensions_patch_and_settings_apply_until_they_are_undone(cores, module, monkeypatch):

@@ -22,11 +22,6 @@ def usual():
     return nn.Sequential(nn.Flatten(), mlp(nn.BatchNorm1d(16), nn.Dropout(0.3)))
 
 
-def wide(*middle):
-    "Its first weight is too large for a bundle."
-    return nn.Sequential(nn.Linear(64, 80), *middle, nn.Tanh(), nn.Linear(80, 10))
-
-
 def frozen(learn):
     learn.splitter = lambda model: [params(model[1][0]), params(model[1][1:])]
     learn.freeze()
@@ -206,6 +201,25 @@ def test_a_model_that_draws_on_the_host(cores, name):
     assert learn.xla_report().replayed >= 24
 
 
+@on(1)
+def test_a_number_that_varies_beside_half_precision(cores):
+    class Mixing(Callback):
+        run_valid, seen = False, None
+
+        def after_pred(self):
+            a, b, n = self.x.bfloat16() + 1, self.x.flip(1).bfloat16() + 1, 1 + self.iter / 8
+            calls = dict.fromkeys(["mul", "div", "add", "sub", "pow", "clamp_min", "clamp_max"], ((n,), {}))
+            calls |= dict(lerp=((b, n - 1), {}), addcmul=((b, b), dict(value=n)), addcdiv=((b, b), dict(value=n)))
+            self.seen = [getattr(a, name)(*args, **kwargs) for name, (args, kwargs) in calls.items()]
+            self.seen += [getattr(a.clone(), name + "_")(*args, **kwargs) for name, (args, kwargs) in calls.items()]
+
+    theirs, ours = made = Mixing(), Mixing()
+    each = iter(made)
+    report = both(cores, "fit", 2, make=lambda cores: learner(cores, cbs=next(each))).xla_report()
+    assert_close(ours.seen, theirs.seen)
+    assert report.replayed >= report.steps - 6, report
+
+
 def test_a_tensor_that_is_kept_for_a_later_backward_pass(cores):
     class Decay(Callback):
         run_valid = False
@@ -237,6 +251,68 @@ def test_every_reason_to_trace_is_named(cores):
         (learn := learner(cores, lambda: mlp(Lambda(layer)))).xla_fit(1, num_cores=cores)
     function, fallback = learn.xla_report().traced_because
     assert "`x = Reversal.apply(x, [])`" in function and "`aten::special_bessel_j0`" in fallback
+
+
+def assert_reasons(learn, *sources):
+    "The report has one reason for each of these pieces of code."
+    found = learn.xla_report().traced_because
+    assert len(found) == len(sources), found
+    for source in sources:
+        assert any(source in reason.partition(f" at {__file__}:")[2] for reason in found), (source, found)
+
+
+@on(1)
+@pytest.mark.filterwarnings("ignore:The step keeps recompiling")
+@pytest.mark.parametrize("first", [[], ["Reversal.apply", "register_hook"]])
+def test_reasons_behind_the_first_are_named(cores, first):
+    def layer(x, number, calls):
+        if first:
+            x = hook_gradient(Reversal.apply(x, []), calls)
+        x = x.roll(len(calls), 1) * number
+        part = x[:, : len(calls) % 16 + 1]
+        return x + part.reshape(len(x), part.shape[1]).mean(1, keepdim=True)
+
+    learn = both(cores, "fit", 1, make=lambda cores: learner(cores, lambda: mlp(Stateful(layer))))
+    assert_reasons(learn, *first, "x.roll", "part = x[")
+
+
+@on(1)
+def test_what_a_step_leaves_behind_is_named_at_its_line(cores):
+    class Untidy(Callback):
+        run_valid = False
+
+        def after_loss(self):
+            weight, bias = self.model[0].parameters()
+            self.row = weight.detach()[0]
+            self.size = weight.square().sum()
+            self.state = self.pred.detach() * 2
+            self.part = self.state[:2]
+            bias.requires_grad_(not bias.requires_grad)
+
+    learn = both(cores, "fit", 1, make=partial(learner, cbs=Untidy))
+    assert_reasons(learn, "self.row =", "self.size =", "self.part =", "bias.requires_grad_")
+
+
+@on(1, 2)
+def test_a_step_that_asks_for_the_gradient_of_its_batch(cores):
+    class Saliency(Callback):
+        run_valid, order = False, CastToTensor.order + 1
+
+        def before_fit(self):
+            self.seen = []
+
+        def before_batch(self):
+            self.x.requires_grad_()
+
+        def after_batch(self):
+            assert self.x.requires_grad
+            self.seen.append(self.x.grad[:2].clone())
+
+    ours, theirs = Saliency(), Saliency()
+    learner(dls=LONG, cbs=theirs).fit(2)
+    (learn := learner(cores, dls=LONG, cbs=ours)).xla_fit(2, num_cores=cores)
+    assert_close([t / cores for t in ours.seen], theirs.seen, rtol=1e-3, atol=1e-6)
+    assert learn.xla_report().replayed >= learn.xla_report().steps - 4
 
 
 @on(1, 2)
@@ -505,7 +581,7 @@ def test_the_host_works_ahead_of_the_device(cores, case, each_step):
         return waits(learn, 32) - waits(learn, 16)
 
     def repeating():
-        return nn.Sequential(mlp(), Lambda(lambda x: x.repeat(1, 7000)))
+        return nn.Sequential(mlp(), Lambda(lambda x: x[:, None].expand(-1, 7000, -1).flatten(1)))
 
     learn = learner(model=repeating if case == "large outputs" else mlp, metrics=None)
     assert learn.xla_run(added_by_16_steps, num_cores=cores, replay=case != "traced") == 16 * each_step

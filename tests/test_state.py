@@ -1,6 +1,7 @@
 """What changes on a core reaches the loader processes and the notebook, and what does not change stays where it is."""
 
 import array as arrays
+import weakref
 
 from helpers import *
 
@@ -81,6 +82,48 @@ def test_tensors_and_arrays_arrive_with_their_values_and_their_overlaps():
 
 def test_what_cannot_be_looked_into_is_never_current():
     assert not Snapshot([(i for i in range(3))]).is_current()
+
+
+class WeakAverage:
+    "As torch_ema's, which refers to the weights weakly, and ema_pytorch's, whose `__new__` takes the model."
+
+    def __new__(cls, model):
+        return super().__new__(cls)
+
+    def __init__(self, model):
+        self.refs = [weakref.ref(p) for p in model.parameters()]
+        self.means = [p.detach().clone() for p in model.parameters()]
+
+    def update(self):
+        self.means = [mean.to(ref()).lerp(ref().data, 0.1) for mean, ref in zip(self.means, self.refs, strict=True)]
+
+
+@pytest.mark.parametrize("made_in_the_notebook", [True, False])
+def test_weak_references_and_a_new_that_needs_arguments(cores, made_in_the_notebook):
+    class Averaging(Callback):
+        def before_fit(self):
+            self.average = vars(self).get("average") or WeakAverage(self.model)
+
+        def after_step(self):
+            self.average.update()
+
+    def make(cores):
+        learners.append(learn := learner(cores, cbs=Averaging))
+        learn.averaging.average = WeakAverage(learn.model) if made_in_the_notebook else None
+        return learn
+
+    learners = []
+    learn = both(cores, "fit", 2, make=make)
+    theirs, ours = (each.averaging.average for each in learners)
+    assert_close(ours.means, theirs.means, **WEIGHTS)
+    assert all(ref() is p for ref, p in zip(ours.refs, learn.model.parameters(), strict=True))
+
+
+def test_a_weak_reference_to_what_the_workers_would_not_have_is_refused():
+    learn, elsewhere = learner(), mlp()
+    learn.refs = [weakref.ref(learn.model), weakref.ref(elsewhere)]
+    with pytest.raises(pickle.PicklingError, match=r"`learn.refs\[1\]` \(a ReferenceType\) cannot be sent"):
+        learn.xla_fit(1)
 
 
 def test_a_callbacks_state_of_each_kind_reaches_the_users_own_objects(cores):

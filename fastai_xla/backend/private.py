@@ -35,6 +35,7 @@ REPLAY = (
     "_get_seed_info_id",
     "_get_tensors_handle",
     "_get_tensors_xla_device_data_node",
+    "_get_xla_tensor_shape_type",
     "_get_xla_tensors_text",
     "_replace_xla_tensor",
     "_run_cached_graph",
@@ -89,6 +90,12 @@ def wait(device: torch.device) -> None:
     _C._xla_wait_device_ops([] if torch_xla.runtime.is_spmd() else _C._xla_real_devices([str(device)]))
 
 
+def count_fallback(name: str) -> None:
+    "Raise the counters that torch_xla raises when it runs the operation `name` on the CPU."
+    for counter in ("xla::_to_cpu", f"aten::{name}"):
+        _C._xla_increment_counter(counter, 1)
+
+
 def rewind_seeds(device: torch.device) -> None:
     "Go back to the start of the chain of seeds that the present graph draws from."
     _C._get_base_seed_as_tensor(str(device))
@@ -121,6 +128,24 @@ def own_token(device: torch.device) -> Iterator[None]:
         _C._set_all_reduce_token(str(device), token)
 
 # %% ../../nbs/backend/private.ipynb #07a9023a
+# By XLA's names. A TPU holds `float64` in a narrower type on purpose.
+DTYPES = dict(bf16=torch.bfloat16, f16=torch.float16, f32=torch.float32, s32=torch.int32, s64=torch.int64)
+DTYPES |= dict(pred=torch.bool, u8=torch.uint8, s8=torch.int8, s16=torch.int16)
+
+
+def in_own_type(value: Tensor) -> None:
+    """Make the buffer behind `value`, which lies inside a functional tensor, of the type that it claims.
+
+    `half + scalar_tensor`, among others, has PyTorch's `dtype` and a wider buffer. XLA may abort at a later operation
+    on it, and a graph that was compiled for the one type would be given the other.
+    """
+    actual = DTYPES.get(_C._get_xla_tensor_shape_type(value), value.dtype)
+    if actual != value.dtype and value.dtype in DTYPES.values():
+        # A cast alone would go by the claimed type, and fail. Adding minus zero changes no value.
+        zeros = torch.full(value.shape, -0.0, dtype=torch.promote_types(actual, value.dtype), device=value.device)
+        _C._replace_xla_tensor(value, (torch._to_functional_tensor(value) + zeros).to(value.dtype))
+
+
 class Graphs:
     "Inspects, compiles and runs traced graphs, with the calls behind torch_xla's own `torch.compile` back end."
 

@@ -17,7 +17,7 @@ __all__ = []
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from types import FrameType
 from typing import Any, Protocol
 
@@ -79,6 +79,7 @@ class Core(Protocol):
     pending: bool
     fuse_collectives: bool
     calls: int
+    falling_back: dict[str, set[str]]
 
     @property
     def turns(self) -> object:
@@ -87,6 +88,10 @@ class Core(Protocol):
     @property
     def graphs(self) -> Any:
         "What tells whether a tensor has yet to be computed."
+
+    @property
+    def wiring(self) -> Any:
+        "What tells traced graphs apart."
 
     def flush(self) -> None:
         "Run a pending collective."
@@ -117,11 +122,16 @@ class ReadDetector:
             replica.flush()
             replica.fuse_collectives = False
         fetched, views = replica.fetches(), self._pending_views(args) if replica.turns else ()
-        result = (instead or func)(*args, **kwargs)
+        lines = replica.falling_back.get(name_of(func), ())  # a fallback runs the graph behind its arguments
+        runs_graph = lines and users_line() in lines
+        with replica.graphs.told_apart(replica.wiring.of_arguments(args, kwargs)) if runs_graph else nullcontext():
+            result = replica.wiring.call(func, instead or func, args, kwargs)
         if replica.turns and not read and (result is None or trees.tensors(result)):
             replica.calls = hash((replica.calls, name_of(func), *views, *(x for x in args if type(x) is int)))
         if replica.fetches() != fetched or read:
             self.stops += 1
+            if not read:
+                replica.falling_back.setdefault(name_of(func), set()).add(users_line())
             before, self._counts = self._counts, replica.fallbacks()
             ops = [op for op, count in self._counts.items() if count != before.get(op) and "_local_scalar" not in op]
             for op in () if read else ops:

@@ -19,6 +19,8 @@ import pickle
 import sys
 import threading
 import time
+import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Protocol, TypeVar
@@ -38,7 +40,8 @@ from fastai_xla.backend.compiles import Compiles
 from fastai_xla.backend.layers import ShardingDetector
 from fastai_xla.backend.lockstep import Turns
 from fastai_xla.backend.mesh import Mesh, MeshGraphs
-from fastai_xla.backend.reads import ReadDetector
+from fastai_xla.backend.reads import ReadDetector, users_line
+from fastai_xla.backend.wiring import Wiring
 from fastai_xla.util import trees
 from fastai_xla.util.meetings import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed
 from fastai_xla.util.stats import Stats
@@ -48,6 +51,8 @@ DIVERGED = (
     "The cores traced different graphs after a collective, which replicas that share a process cannot run. With "
     "`sync_bn=True`, `forward` must take the same path on every core."
 )
+# PyTorch warns that these gradients may be wrong on XLA. Each function is made of others, whose gradients are right.
+FALSE_ALARM = "aten::(diag|inverse|kl_div|qr|std|svd): an autograd kernel was not registered"
 PREFETCH = 4  # batches that wait on the device
 
 # %% ../../nbs/backend/replica.ipynb #87a89b6f
@@ -63,6 +68,9 @@ class StepUnderWay(Protocol):
 
     def give_up(self, reason: str) -> None:
         "Trace the whole step."
+
+    def stop_early(self, who: str) -> None:
+        "Say `who` is about to `flush`, in case that prevents a replay."
 
     def flush(self) -> None:
         "Run the step so far."
@@ -109,6 +117,7 @@ class Replica:
         self.mesh = Mesh(self.shards, self.device, shard) if self.shards > 1 else None
         self.weights_mesh = self.mesh if shard else None
         self.graphs = MeshGraphs(self.mesh, self._note_moved) if self.mesh else private.Graphs()
+        self.wiring = Wiring(self.graphs, self.device)
         self.in_host_memory: bool = xr.device_type() == "CPU"
         self.cores: int = 1 if xr.is_spmd() else xr.world_size()
         self.ordinal = self.rank = int(xr.global_ordinal()) if self.cores > 1 else 0
@@ -116,13 +125,17 @@ class Replica:
         self.pending = False  # a collective is traced but has not run
         self.fuse_collectives = True  # into the step's graph
         self.calls = 0  # a digest of the calls traced since the last graph ran
+        self.falling_back: dict[str, set[str]] = {}  # the lines at which each function has
         self.step: StepUnderWay | None = None
+        self.users_collectives = 0  # calls of torch_xla's own
         self.compiles = self.collectives_traced = self._collectives = self._others_fetches = 0
         self._phase = "tracing"
+        warnings.filterwarnings("ignore", FALSE_ALARM)
         self.begin()
 
     def begin(self) -> None:
         "Start a new record."
+        self.wiring.forget()
         self.stats, self._since = Stats(self.link.notify), time.perf_counter()
 
     # Time
@@ -199,6 +212,16 @@ class Replica:
 
         return trees.remap(on_host, tree)  # type: ignore[no-any-return]
 
+    def fall_back(self, func: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
+        "Make the call on the CPU, gradient and all, where it counts as one of torch_xla's own fallbacks."
+        private.count_fallback(func.__name__)
+        out = kwargs.pop("out", None)
+        args, kwargs = trees.remap(Tensor.cpu, (args, kwargs))
+        result: T = trees.remap(lambda t: t.to(self.device), func(*args, **kwargs))
+        for target, value in zip(trees.tensors(out), trees.tensors(result), strict=False):
+            target.resize_(value.shape).copy_(value)
+        return result
+
     def seed(self, seed: int) -> None:
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
             torch_xla.manual_seed(seed)
@@ -233,12 +256,33 @@ class Replica:
 
         def start() -> bool:
             before = self.counter("CachedCompile") + self.counter("UncachedCompile")
-            torch_xla.sync()
+            with self.graphs.told_apart(wiring):
+                torch_xla.sync()
             return self.counter("CachedCompile") + self.counter("UncachedCompile") != before
 
-        private.hash_precision()
-        collective, self.pending, self.calls = self.pending, False, 0
+        collective, self.pending, self.calls, wiring = self.pending, False, 0, self.wiring.end_trace()
+        if collective and self.turns:  # one executable, whatever else each has touched
+            with self.waiting("cores"):
+                wirings = self.turns.gather(wiring)
+            if len(set(wirings)) > 1:
+                self._run_own_results(self.turns)
+            wiring = min(wirings)
         return self.dispatch(start, collective, queue)
+
+    def _run_own_results(self, turns: Turns) -> None:
+        "Compute what not all threads hold. A global cache, such as `lru_cache`, keeps the last one's tensors alone."
+
+        def unlike_the_others(values: list[Tensor], key: Callable[[Tensor], object]) -> list[Tensor]:
+            keys = list(map(key, values))
+            with self.waiting("cores"):
+                counts = turns.gather(Counter(keys))
+            return [t for t, key in zip(values, keys, strict=True) if len({count[key] for count in counts}) > 1]
+
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            own = unlike_the_others(self.wiring.results(), lambda t: (t.shape, t.dtype))  # hashes are slow
+            if own := unlike_the_others(own, lambda t: self.graphs.graph_hash([t])):
+                with self.graphs.told_apart(self.graphs.wiring(own)):
+                    self.dispatch(lambda: private.run_only(own), collective=False)
 
     def sync(self, reason: str = "the step waits for the device") -> None:
         "Run everything that has been traced. Within a step, that is a `reason` not to replay it."
@@ -310,12 +354,11 @@ class Replica:
         if self.cores == 1 or not tensors:
             return
         if self.step and torch._C._is_torch_function_mode_enabled():  # so this call is not within one that is on a tape
-            self.step.give_up("a layer combines the cores' values")
-        graph = (
-            (self.graphs.graph_hash(tensors) if self.graphs.can_replay() else self.rank, self.calls)
-            if self.turns
-            else None
-        )
+            self.step.give_up(f"a layer combines the cores' values at {users_line()}")
+        graph = None
+        if self.turns:
+            hashed = self.graphs.graph_hash(tensors) if self.graphs.can_replay() else self.rank
+            graph = hashed, self.calls, self.wiring.outline
         offers = self.exchange(TRACING, (self.fuse_collectives, graph))
         fused = set(offers) == {(True, graph)}
         if not fused:

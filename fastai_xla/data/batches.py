@@ -26,7 +26,6 @@ from fastai_xla.data.plan import Plan as Plan
 from fastai_xla.data.relay import WINDOW
 from fastai_xla.data.sources import Costs, FastaiSource, FastaiStream, Job, Source, Stream, TorchStream
 from fastai_xla.data.stream_pass import StreamPass
-from fastai_xla.data.transfer import FLOAT64 as FLOAT64
 from fastai_xla.data.transfer import Batch as Batch
 from fastai_xla.data.transfer import Padder as Padder
 from fastai_xla.data.transfer import moved

@@ -51,9 +51,18 @@ class Batch:
         return trees.fill(self.host, [images.converted(tensor, host, subclasses) for tensor, host in pairs])
 
 
+def refuse_sparse(tensors: list[Tensor], holder: str) -> None:
+    for t in tensors:
+        if t.layout != torch.strided:
+            raise ValueError(
+                f"{holder} has a sparse tensor of {trees.describe(t)}, and XLA has none. Use `.to_dense()`."
+            )
+
+
 def prepare(host: object, padder: Padder | None, notify: Callable[[str, str], None]) -> Batch:
     "`host` as a `Batch` of plain CPU tensors: `MpDeviceLoader` leaves subclasses behind."
     tensors = [trees.plain(t) for t in trees.tensors(host)]
+    refuse_sparse(tensors, "A batch")
     if any(t.dtype == torch.float64 for t in tensors):
         notify(*FLOAT64)
         tensors = [t.float() if t.dtype == torch.float64 else t for t in tensors]

@@ -1,7 +1,8 @@
 """Copy where PyTorch copies, and into a buffer of its own.
 
 On XLA, `copy_` and `to(copy=True)` give their result the buffer of a source that has been computed. A graph that then
-updates one of the two in place takes the other's value with it. So does `t[...] = source`.
+updates one of the two in place takes the other's value with it. So does `t[...] = source`. From a number or a CPU
+tensor, `copy_` does not broadcast: it takes the shape of its source.
 
 XLA's tensors have no strides, so `contiguous`, `reshape` and `flatten` never copy, and a change to their result would reach
 a tensor that PyTorch leaves alone. What PyTorch does with a view is found out on the `meta` device."""
@@ -35,6 +36,10 @@ def _unshared(pending: Pending, source: Any) -> Any:
 
 
 def copy(pending: Pending, t: Tensor, other: Any, *args: Any, **kwargs: Any) -> Tensor:
+    if isinstance(other, int | float):
+        return t.fill_(other)
+    if isinstance(other, Tensor) and other.is_cpu and other.shape != t.shape:
+        other = other.to(t.device)
     return Tensor.copy_(t, other if t.is_cpu else _unshared(pending, other), *args, **kwargs)
 
 
@@ -68,4 +73,24 @@ def reshaped(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: A
     return result if is_view else result.clone()
 
 
+def of_a_copy(func: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    "For a function that makes views within XLA, which would make them of the base of `input`."
+    return func(input.clone(), *args, **kwargs)
+
+
+def in_turn(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    "For a `_foreach` function in place. XLA's reads every tensor before it writes one, though two may share memory."
+    lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
+    if len(set(map(len, lists))) != 1 or not lists[0]:
+        return func(*args, **kwargs)
+
+    def part(x: Any, i: int) -> Any:
+        return x[i : i + 1] if isinstance(x, list | tuple) or (isinstance(x, Tensor) and x.shape == (count,)) else x
+
+    for i in range(count := len(lists[0])):
+        func(*(part(x, i) for x in args), **{name: part(x, i) for name, x in kwargs.items()})
+    return lists[0]
+
+
+FOREACH = [f for name, f in vars(torch).items() if name.startswith("_foreach_") and name.endswith("_")]
 RESHAPES = (Tensor.contiguous, Tensor.reshape, Tensor.flatten, Tensor.ravel, torch.reshape, torch.flatten, torch.ravel)

@@ -12,6 +12,7 @@ A replayed step skips the replacement, so it must depend on its arguments alone.
 __all__ = []
 
 # %% ../../nbs/overrides/functions.ipynb #e6b14d91
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -21,15 +22,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_xla.overrides import (
+    backward,
     copies,
     distances,
+    draws,
+    elementwise,
     embeddings,
     experts,
     formulas,
     indexing,
+    matrices,
     pooling,
+    promotion,
+    reductions,
     resizing,
     sequences,
+    windows,
 )
 
 # %% ../../nbs/overrides/functions.ipynb #05873317
@@ -46,7 +54,36 @@ def _by_dims(wrapper: Function, *functions: Function) -> dict[Function, Function
     return {function: partial(wrapper, function, dims) for dims, function in enumerate(functions, 1)}
 
 
+def _named(names: str, owners: tuple[object, ...] = (torch, Tensor, torch.special)) -> list[Function]:
+    return [getattr(owner, name) for name in names.split() for owner in owners if hasattr(owner, name)]
+
+
+NUMPYS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+
+
+def _as_builtin(formula: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    "Call `formula` with what each of PyTorch's built-in functions takes: NumPy's names, and `out`."
+    result = formula(*args, **{NUMPYS.get(name, name): value for name, value in kwargs.items()})
+    if out is None:
+        return result
+    for target, value in [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True):
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    return out
+
+
+def _in_place(formula: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return input.copy_(_as_builtin(formula, input.clone(), *args, **kwargs))
+
+
+def _formulas(*same_name: Function, **others: Function) -> dict[Function, Function]:
+    "Entries for the function, the method and the form in place of each formula's name."
+    by_name = {formula.__name__: formula for formula in same_name} | others
+    forms = ("", _as_builtin), ("_", _in_place)
+    return {f: partial(call, by_name[name]) for name in by_name for end, call in forms for f in _named(name + end)}
+
+
 REPLACEMENTS: dict[Function, Function] = {
+    **_around(backward.with_own_gradients, Tensor.backward, torch.autograd.backward),
     F.interpolate: resizing.interpolate,
     **_by_dims(resizing.adaptive_avg_pool, F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d),
     F.embedding: embeddings.embedding,
@@ -57,13 +94,53 @@ REPLACEMENTS: dict[Function, Function] = {
     **_around(indexing.with_own_index, *indexing.TAKE_AN_INDEX),
     **_around(indexing.within_bounds, Tensor.__getitem__, Tensor.__setitem__),
     **_around(copies.reshaped, *copies.RESHAPES),
+    **_around(copies.in_turn, *copies.FOREACH),
+    **_around(copies.of_a_copy, *_named("stft unsafe_chunk unsafe_split unsafe_split_with_sizes")),
     **_around(pooling.with_long_indices, *(getattr(F, f"adaptive_max_pool{n}d_with_indices") for n in (1, 2, 3))),
     **_by_dims(pooling.max_pool, F.max_pool1d, F.max_pool2d, F.max_pool3d),
     **_by_dims(pooling.max_pool, torch.max_pool1d, torch.max_pool2d, torch.max_pool3d),
     **_by_dims(pooling.max_pool, F.max_pool1d_with_indices, F.max_pool2d_with_indices, F.max_pool3d_with_indices),
     **_by_dims(pooling.avg_pool, F.avg_pool1d, F.avg_pool2d, F.avg_pool3d),
-    **_around(formulas.also_of_a_scalar, F.softmax, F.softmin, F.log_softmax),
-    **_around(distances.over_all_dims, torch.amax, torch.amin, Tensor.amax, Tensor.amin),
+    **_around(reductions.also_of_a_scalar, F.softmax, F.softmin, F.log_softmax),
+    **_around(reductions.also_of_a_scalar, *_named("sum mean prod max min argmax argmin any all squeeze")),
+    **_around(reductions.also_of_a_scalar, *_named("softmax log_softmax")),
+    **_around(reductions.in_long, *_named("cumsum cumprod trace")),
+    **_formulas(reductions.amax, reductions.amin, reductions.aminmax, reductions.cummax),
+    **_formulas(reductions.count_nonzero, reductions.nansum, reductions.nanmean),
+    **_around(promotion.of_reals, *_named("asin arcsin erfc erfinv logsumexp __rdiv__")),
+    **_around(promotion.in_one_type, *_named("remainder __mod__ __rmod__ maximum minimum atan2 __lshift__")),
+    **_around(promotion.in_one_type, *_named("__and__ __or__ __xor__ bitwise_and bitwise_or bitwise_xor")),
+    **_around(promotion.in_one_type, *_named("bitwise_left_shift")),
+    **_around(promotion.divide, *_named("div divide true_divide __truediv__")),
+    **_around(promotion.made_on_host, torch.arange, torch.linspace),
+    **_formulas(bitwise_right_shift=promotion.shift_right, __rshift__=promotion.shift_right),
+    Tensor.__irshift__: partial(_in_place, promotion.shift_right),
+    Tensor.type: promotion.to_type,
+    torch.where: promotion.where,
+    Tensor.where: promotion.where_method,
+    **dict.fromkeys(_named("as_strided"), indexing.as_strided),
+    **_formulas(elementwise.logit, elementwise.exp2, elementwise.logaddexp, elementwise.fmax, elementwise.fmin),
+    **_formulas(elementwise.clamp, elementwise.clamp_min, elementwise.clamp_max, clip=elementwise.clamp),
+    **_formulas(elementwise.isin, elementwise.bucketize),
+    **_formulas(elementwise.nan_to_num, isposinf=partial(elementwise.is_infinity, math.inf)),
+    **_formulas(isneginf=partial(elementwise.is_infinity, -math.inf)),
+    **{f: partial(matrices.with_dims_apart, f, (0, 1)) for f in _named("diagonal diagonal_copy diagonal_scatter")},
+    **{f: partial(matrices.with_dims_apart, f, (-2, -1)) for f in (*_named("diag_embed"), torch.linalg.diagonal)},
+    **_formulas(addmm=partial(matrices.scaled_sum, torch.addmm), addmv=partial(matrices.scaled_sum, torch.addmv)),
+    **_formulas(matrices.cross, indexing.masked_scatter, formulas.channel_shuffle, windows.unfold),
+    torch.linalg.cross: partial(_as_builtin, matrices.cross, dim=-1),
+    **_around(
+        draws.dropout, *_named("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout", (F,))
+    ),
+    **_around(draws.bernoulli, *_named("bernoulli bernoulli_")),
+    torch.native_dropout: draws.native_dropout,
+    F.unfold: windows.patches,
+    F.grid_sample: windows.grid_sample,
+    torch.linalg.vector_norm: distances.vector_norm,
+    torch.linalg.norm: distances.linalg_norm,
+    torch.einsum: matrices.einsum,
+    Tensor.fill_diagonal_: matrices.fill_diagonal,
+    torch.cdist: distances.cdist,
     torch.norm: distances.norm,
     Tensor.norm: distances.norm,
     torch.dist: distances.dist,
@@ -77,6 +154,12 @@ REPLACEMENTS: dict[Function, Function] = {
     torch.celu: formulas.celu,
     F.selu: formulas.selu,
     torch.selu: formulas.selu,
+    F.hardtanh: formulas.hardtanh,
+    F.hardtanh_: partial(formulas.hardtanh, inplace=True),
+    F.relu6: formulas.relu6,
+    F.logsigmoid: formulas.logsigmoid,
+    F.glu: formulas.glu,
+    F.huber_loss: formulas.huber_loss,
     F.instance_norm: formulas.instance_norm,
     torch._weight_norm: formulas.weight_norm,
     F.scaled_dot_product_attention: formulas.attention,

@@ -84,8 +84,14 @@ def _is_flat(loss_func: Loss) -> bool:
     "Whether it is fastai's wrapper around a loss of PyTorch's, so that none of the user's code sees its tensors."
     if not (isinstance(loss_func, BaseLoss) and is_known(type(loss_func).__call__) and is_known(loss_func._contiguous)):
         return False
-    func = loss_func.func
-    return type(func).__module__ == "torch.nn.modules.loss" and not (func._forward_hooks or func._forward_pre_hooks)
+    return is_pytorchs(loss_func.func)
+
+
+def is_pytorchs(func: Any) -> bool:
+    "Whether it is one of PyTorch's loss modules, or fastai's wrapper around one."
+    if type(func).__module__ != "torch.nn.modules.loss":
+        return _is_flat(func)
+    return not (func._forward_hooks or func._forward_pre_hooks)
 
 
 def is_bare(loss: object) -> bool:

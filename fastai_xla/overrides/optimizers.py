@@ -186,14 +186,22 @@ def _states(opt: Optimizer) -> list[tuple[Tensor, State]]:
     return [*vars(opt).get("state", {}).items(), *(_states(wrapped) if wrapped is not None else ())]
 
 
+OPTIMIZERS = (Optimizer, stock.OptimWrapper, torch.optim.Optimizer)
 ON_HOST = ("step", "mu_product")  # state that PyTorch's optimizers keep on the CPU, and read at every step
 
 
-def state_tensors(opt: Optimizer) -> list[Tensor]:
+def weights_of(opt: Optimizer | torch.optim.Optimizer) -> list[Tensor]:
+    groups = (
+        [group["params"] for group in opt.param_groups] if isinstance(opt, torch.optim.Optimizer) else opt.param_lists
+    )
+    return [p for group in groups for p in group]
+
+
+def state_tensors(opt: Optimizer | torch.optim.Optimizer) -> list[Tensor]:
     "The tensors of `opt` that belong on the device."
     slow = [t for group in vars(opt).get("slow_weights") or () for t in group]
     # Their order is part of a replayed graph, and `opt.state` has another after a `load`.
-    places = {id(p): i for i, p in enumerate(p for group in opt.param_lists for p in group)}
+    places = {id(p): i for i, p in enumerate(weights_of(opt))}
     states = sorted(_states(opt), key=lambda pair: places.get(id(pair[0]), len(places)))
     return [t for _, s in states for name, t in s.items() if isinstance(t, Tensor) and name not in ON_HOST] + slow
 

@@ -16,8 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read
-from fastai_xla.overrides import copies, losses
+from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, names_device
+from fastai_xla.overrides import copies, losses, matrices
 from fastai_xla.overrides.batchnorm import BatchNorm
 from fastai_xla.overrides.functions import REPLACEMENTS
 from fastai_xla.util import trees
@@ -26,6 +26,10 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/overrides/replacing.ipynb #816486fb
+def _involves_device(args: Arguments, kwargs: Keywords) -> bool:
+    return names_device(kwargs.get("device"), "xla") or not all(t.is_cpu for t in trees.tensors((args, kwargs)))
+
+
 class Replacing(TorchFunctionMode):
     """Makes the step's replacements for calls outside a step, such as those of a callback's `after_epoch`.
 
@@ -39,11 +43,14 @@ class Replacing(TorchFunctionMode):
     def __torch_function__(
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> object:
-        if func in self.before and not self.replica.step:
+        make, kwargs = func, kwargs or {}
+        if self.replica.step:
+            return func(*args, **kwargs)
+        if func in self.before:
             self.before[func](*args)
-        if func in self.table and not self.replica.step and not all(t.is_cpu for t in trees.tensors((args, kwargs))):
-            func = self.table[func]
-        return func(*args, **(kwargs or {}))
+        if func in self.table and _involves_device(args, kwargs):
+            make = self.table[func]
+        return self.replica.wiring.call(func, make, args, kwargs)
 
 
 def _read(replica: "Replica", func: Function, make: Function, *args: Any, **kwargs: Any) -> object:
@@ -55,8 +62,15 @@ def _read(replica: "Replica", func: Function, make: Function, *args: Any, **kwar
         return make(*args, **kwargs)
 
 
+def _on_host_if(
+    replica: "Replica", must: Function, func: Function, make: Function, /, *args: Any, **kwargs: Any
+) -> object:
+    return replica.fall_back(func, args, kwargs) if must(*args, **kwargs) else make(*args, **kwargs)
+
+
 def replacements(replica: "Replica", sync_bn: bool) -> dict[Function, Function]:
     table = REPLACEMENTS | {f: partial(losses.in_a_batch, f) for f in losses.CROSS_ENTROPIES}
+    table |= {f: partial(_on_host_if, replica, must, f, table.get(f, f)) for f, must in matrices.ON_HOST.items()}
     table[F.batch_norm], pending = BatchNorm(replica, sync_bn), replica.graphs.pending
     if replica.graphs.can_replay():  # these ask torch_xla's private calls
         table[Tensor.copy_], table[Tensor.to] = partial(copies.copy, pending), partial(copies.to, pending)

@@ -36,7 +36,7 @@ from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector
 from fastai_xla.backend.replica import Replica
 from fastai_xla.preflight.compiler import GiB, MiB, donate
 from fastai_xla.preflight.programs import Program
-from fastai_xla.train.placement import swap_in
+from fastai_xla.train.moves import swap_in
 from fastai_xla.util import trees
 from fastai_xla.util.objects import live_tensors
 
@@ -186,7 +186,7 @@ class Capturing(Replica):
     def __init__(self, cores: int, reading_lines: dict[str, set[str]]) -> None:
         super().__init__(_NoLink())
         self.cores = self.local_cores = cores
-        self.graphs = _Unrun(self)
+        self.graphs, self.wiring.is_on = _Unrun(self), False
         self.reading_lines = reading_lines  # the lines at which each function has needed a value
         self.programs: list[Program] | None = None  # where graphs go, if they are wanted
         # Each tensor's last computed value

@@ -14,10 +14,9 @@ a whole trace shows which inputs are worth bundling, so a step that has some is 
 __all__ = []
 
 # %% ../../nbs/replay/graph.ipynb #3015f5ab
-from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
 from operator import is_
 from typing import TYPE_CHECKING
 
@@ -25,6 +24,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from fastai_xla.overrides.backward import history
 from fastai_xla.overrides.copies import own_value
 from fastai_xla.replay.bundles import Bundle, new_bundles
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, has_views, kind_of, storage_of
@@ -53,9 +53,13 @@ class Graph:
     loose: list[int] = field(default_factory=list)  # the slots of the inputs that it takes or changes one by one
     bundled: dict[Bundle, dict[int, Tensor]] = field(default_factory=dict)  # each bundle's members, by slot
     rebound: Collection[int] = ()  # the inputs that get new `data`, which a view of their old data must not follow
+    watched: Collection[int] = ()  # the inputs that come to require a gradient
 
     def suits(self, tape: Tape, live: Live) -> bool:
-        "Whether its bundles hold the very tensors that `tape` has taken. Those are made ready, and others dissolved."
+        """Whether its bundles hold the very tensors that `tape` has taken, and no input that is `rebound` has a view.
+
+        Those bundles are made ready, and others dissolved.
+        """
         take = tape.inputs.__getitem__
         for bundle, members in self.bundled.items():
             same = all(map(is_, map(take, members), members.values()))
@@ -65,23 +69,14 @@ class Graph:
         return all(bundle.members for bundle in self.bundled) and not any(map(has_views, map(take, self.rebound)))
 
 
-def _history(tensors: list[Tensor]) -> Iterator[Node]:
-    "The operations that autograd has recorded behind `tensors`, nearest first."
-    queue, seen = deque(t.grad_fn for t in tensors), set()
-    while queue:
-        if (node := queue.popleft()) and node not in seen and node.next_functions:
-            seen.add(node)
-            yield node
-            queue.extend(before for before, _ in node.next_functions)
-
-
-def _has_views_of_state(kept: Iterable[Tensor], of_inputs: set[int]) -> bool:
+def _views_of_state(kept: dict[int, Tensor], of_inputs: set[int]) -> Iterator[int]:
     "A graph's results are not views of each other. That matters for state, which a later step may change."
-    sharing: defaultdict[int, list[Tensor]] = defaultdict(list)
-    for t in kept:
-        sharing[storage_of(t)].append(t)
-    groups = [group for storage, group in sharing.items() if storage not in of_inputs]
-    return any(len({t.shape for t in group}) > 1 and not any(t.requires_grad for t in group) for group in groups)
+    sharing: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
+    for slot, t in kept.items():
+        sharing[storage_of(t)][slot] = t
+    for group in (group for storage, group in sharing.items() if storage not in of_inputs):
+        if len({t.shape for t in group.values()}) > 1 and not any(t.requires_grad for t in group.values()):
+            yield max(group)
 
 
 class GraphBuilder:
@@ -96,7 +91,7 @@ class GraphBuilder:
         self._spent: set[Node] = set()  # autograd's nodes that a backward pass has freed
         self._uploads: list[Tensor] = []
         self._viewed, self._rebound = set[int](), set[int]()  # slots of inputs
-        self._fault: str | None = None
+        self._faults: list[str] = []
         self._noted = 0
         replica.wait()
         self._witness = own_value(replica.computed)  # stays pending unless something runs the whole trace
@@ -114,10 +109,10 @@ class GraphBuilder:
         for slot, t in new:
             if not t.numel():  # it has no value to get wrong
                 continue
-            if graphs.pending([t])[0] or self._places.get(graphs.buffers([t])[0]) in self.tape.fed:
+            if graphs.pending([t])[0] or (place := self._places.get(graphs.buffers([t])[0])) in self.tape.fed:
                 raise Unreplayable(f"takes {UNSEEN}")
             # A scalar may be in torch_xla's cache of constants, where any equal number would seem to be this input.
-            if not t.ndim or graphs.buffers([t])[0] in self._places:
+            if not t.ndim or place is not None:
                 self.tape.live.separate([t])
                 if graphs.pending([t])[0]:  # it has been made anew from its base
                     raise Unreplayable("takes a view that was made outside the step")
@@ -164,7 +159,7 @@ class GraphBuilder:
 
     def note_backward(self, losses: object) -> None:
         "Call it before a backward pass that does not retain its graph."
-        self._spent.update(_history(trees.tensors(losses)))
+        self._spent.update(history(trees.tensors(losses)))
         self._forward = self._noted if self._forward is None else self._forward
 
     def note_new_data(self, t: Tensor, line: str) -> None:
@@ -172,55 +167,73 @@ class GraphBuilder:
         if (slot := self.tape.slot_of(t)) is not None and slot in self.tape.inputs:
             self._rebound.add(slot)
             if not self.tape.live.follow_storage(t) or slot in self._viewed:
-                self._fault = f"`.data` is set to or on a tensor that shares its memory at {line}"
+                self._faults.append(f"`.data` is set to or on a tensor that shares its memory at {line}")
 
     def _changed(self) -> dict[int, Tensor]:
         inputs, graphs = self.tape.inputs, self.graphs
-        if any(kind_of(t) != self.tape.live.kind(t) for t in inputs.values()):
-            raise Unreplayable("the step changes the shape or `requires_grad` of a tensor that outlives it")
         return {
             slot: t
             for slot, t in inputs.items()
             if t.numel() and (graphs.pending([t])[0] or self._places.get(graphs.buffers([t])[0]) != slot)
         }
 
+    def _watched(self) -> list[int]:
+        "The slots of the batch's tensors whose gradient the step has asked for, as a gradient penalty does."
+        kind = self.tape.live.kind
+        batch = {slot: t for slot, t in self.tape.inputs.items() if id(t) in self.batch and not kind(t).requires_grad}
+        return [slot for slot, t in batch.items() if t.requires_grad and t.is_leaf and t.shape == kind(t).shape]
+
+    def _obstacles(self, kept: dict[int, Tensor], watched: list[int], overwrite: bool) -> Iterator[str]:
+        "Each reason that a graph cannot leave behind what the step has."
+        tape, line = self.tape, self.tape.line_of
+        yield from self._faults
+        for slot, t in tape.inputs.items():
+            if slot not in watched and kind_of(t) != tape.live.kind(t):
+                where = line(slot, changing=True)
+                yield f"the step changes the shape or `requires_grad` of a tensor that outlives it at {where}"
+        lasting = {storage_of(t) for t in tape.inputs.values() if id(t) not in self.batch}
+        for slot, t in kept.items():
+            if storage_of(t) in lasting:
+                yield f"the step keeps a view of a weight or a buffer (`.clone()` it) at {line(slot)}"
+            elif t.requires_grad and self._spent.isdisjoint(history([t])):
+                yield f"the step keeps a tensor that no backward pass has used (`.detach()` it) at {line(slot)}"
+        for slot in _views_of_state(kept, set(map(storage_of, tape.inputs.values()))) if overwrite else ():
+            yield f"the step keeps a tensor and a view of it (`.clone()` the view) at {line(slot)}"
+
     def for_read(self, slot: int, t: Tensor) -> Graph:
         "The graph of `t` alone, which changes nothing."
-        graph, compile_it = self._graph({slot: t}, [], overwrite=False)
-        compile_it(for_read=True)
+        graph, outputs, donated, wiring = self._graph({slot: t}, [], overwrite=False)
+        self._compile(outputs, donated, wiring, for_read=True)
         return graph
 
     def for_step(self, overwrite: bool) -> tuple[Graph, Callable[[bool], None]]:
         "The graph of all that the step leaves behind, and a function that can compile it, and undoes the trace."
         tape, grads = self.tape, []
-        if self._fault:
-            raise Unreplayable(self._fault)
         for slot, t in tape.inputs.items():
             grad, before = t.grad, tape.grads.get(slot)
             now = None if grad is None else tape.slot_of(grad)
             now = tape.add(grad) if grad is not None and now is None else now
             grads += [(slot, now)] * (now != before)
-        kept, changed = tape.kept(), dict[Place, Tensor](self._changed().items())
-        lasting = {storage_of(t) for t in tape.inputs.values() if id(t) not in self.batch}
-        if any(storage_of(t) in lasting for t in kept.values()):
-            raise Unreplayable("the step keeps a view of a weight or a buffer")
-        if overwrite and _has_views_of_state(kept.values(), set(map(storage_of, tape.inputs.values()))):
-            raise Unreplayable("the step keeps a tensor and a view of it (`.clone()` the view)")
-        if any(t.requires_grad and self._spent.isdisjoint(_history([t])) for t in kept.values()):
-            raise Unreplayable("the step keeps a tensor for a backward pass that comes after its graph has run")
+        kept, watched = tape.kept(), self._watched()
+        if reasons := dict.fromkeys(self._obstacles(kept, watched, overwrite)):
+            raise Unreplayable(*reasons)
+        changed = dict[Place, Tensor](self._changed().items())
         for bundle, members in self.bundled.items():
             changed[bundle] = bundle.update(set(map(id, members.values())))
         inside = {slot for members in self.bundled.values() for slot in members}
         results = {place: t for place, t in (*changed.items(), *kept.items()) if place not in inside}
-        graph, *compilers = self._graph(results, grads, overwrite)
+        graph, outputs, donated, wiring = self._graph(results, grads, overwrite)
+        graph = replace(graph, watched=watched)
 
         def finish(compiled: bool) -> None:
             if compiled:
-                compilers[0](for_read=False)
-            compilers.clear()  # and with that the graph's outputs
+                self._compile(outputs, donated, wiring, for_read=False)
+            outputs.clear()
             with uninterrupted(), torch.no_grad():
                 for slot, _ in grads:
                     tape.inputs[slot].grad = None if (before := tape.grads.get(slot)) is None else tape.inputs[before]
+                for slot in watched:
+                    tape.inputs[slot].requires_grad_(False)
                 for place, t in changed.items():
                     self.graphs.assign(t, self.before[place])
                 empty = [t for t in tape.inputs.values() if not t.numel()]
@@ -228,13 +241,14 @@ class GraphBuilder:
                 for t in kept.values():
                     swap(t, template_of(t))
             kept.clear()
+            self.replica.wiring.drop_trace()
 
         return graph, finish
 
     def _graph(
         self, results: dict[Place, Tensor], grads: list[tuple[int, int | None]], overwrite: bool
-    ) -> tuple[Graph, Callable[..., None]]:
-        "The graph of `results`, and `_compile` for it."
+    ) -> tuple[Graph, list[Tensor], list[Tensor], str]:
+        "The graph of `results`, with its outputs, the inputs that they overwrite, and its wiring."
         graphs, outputs = self.graphs, dict[int, Tensor]()
         if not graphs.pending([self._witness])[0]:
             raise Unreplayable("the step runs its graph part of the way")
@@ -246,7 +260,9 @@ class GraphBuilder:
         places = [None if t is None else self._places.get(graphs.buffers([t])[0], t) for t in taken]
         older = graphs.inputs_older_than(self._witness, computed) if computed else []
         if not self._places.keys() >= set(graphs.buffers([t for t in older if t.ndim])):  # it would be a constant
-            raise Unreplayable("the step takes a view that was made outside it, and through that its base")
+            views = [slot for slot, t in self.tape.inputs.items() if not torch._is_functional_tensor_base(t)]
+            where = self.tape.line_of(next((slot for slot in views if slot in self._viewed), -1))
+            raise Unreplayable(f"the step takes a view that was made outside it (`.clone()` it) at {where}")
         reused = {  # a bundle is small, and XLA:CPU would make the host wait for a run that overwrote it
             i: t
             for i, (place, t) in enumerate(zip(places, taken, strict=True))
@@ -266,7 +282,7 @@ class GraphBuilder:
         loose = sorted(self.tape.inputs.keys() & {place for place in (*places, *results) if type(place) is int})
         draws, can_queue = any(t is None for t in taken), fresh <= MOST_TO_QUEUE
         graph = Graph(key, places, list(results), grads, first, can_queue, draws, loose, self.bundled, self._rebound)
-        return graph, partial(self._compile, computed, donated, wiring)
+        return graph, computed, donated, wiring
 
     def _compile(self, outputs: list[Tensor], donated: list[Tensor], wiring: str, for_read: bool) -> None:
         if outputs:

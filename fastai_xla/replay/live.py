@@ -35,7 +35,7 @@ UNSEEN = "a tensor that was computed where replay cannot see"
 
 
 class Unreplayable(Exception):
-    "The reason that a step cannot be shown to repeat."
+    "Its arguments are the reasons that a step cannot be shown to repeat."
 
 
 @dataclass(frozen=True, eq=False)

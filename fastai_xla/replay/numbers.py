@@ -37,6 +37,7 @@ OPERANDS: dict[Function, tuple[int | None, str | None]] = {
 
 # With a tensor for the exponent, autograd needs their result unchanged.
 POWERS = (torch.pow, Tensor.pow, Tensor.__pow__)
+_OF_ONE_TYPE = frozenset(_functions("lerp clamp_min clamp_max"))
 
 
 def _place(func: Function, args: Arguments, kwargs: Keywords) -> int | str | None:
@@ -61,7 +62,8 @@ def put_in(func: Function, args: Arguments, kwargs: Keywords, number: float | Te
     place = _place(func, args, kwargs)
     assert place is not None
     if isinstance(number, Tensor):
-        number = number if args[0].ndim else number.to(args[0].dtype)  # between scalars, the wider type would win
+        if not args[0].ndim or func in _OF_ONE_TYPE:  # the wider type would win, or XLA would refuse the two
+            number = number.to(args[0].dtype)
         if place in FACTORS:
             return (args[0], args[1] * number, *args[2:]), {k: v for k, v in kwargs.items() if k != place}
     return _put(place, args, kwargs, number)
@@ -78,7 +80,7 @@ def _put(place: int | str, args: Arguments, kwargs: Keywords, value: object) -> 
 def _one_by_one(name: str, *args: object, **kwargs: object) -> object:
     "The `_foreach` form of the method `name`, if it is given floats."
     if name.startswith("addc") and len(args) == 4:
-        args, kwargs = args[:-1], {"value": args[-1]}
+        args, kwargs = args[:-1], {"value": args[-1].tolist() if isinstance(args[-1], Tensor) else args[-1]}
     lists = [x for x in (*args, *kwargs.values()) if isinstance(x, list | tuple)]
     if not args or len(set(map(len, lists))) != 1 or not {"alpha", "value", "weight"}.issuperset(kwargs):
         return NotImplemented

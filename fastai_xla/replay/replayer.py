@@ -37,6 +37,7 @@ from fastai_xla.replay import arguments, numbers, unseen
 from fastai_xla.replay.bundles import Bundle
 from fastai_xla.replay.graph import Graph, GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
+from fastai_xla.replay.later_reasons import LaterReasons, changes_at
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
 from fastai_xla.replay.runner import Runner
 from fastai_xla.replay.tape import STRAYS, Constants, Node, Start, Tape, involves_device
@@ -75,6 +76,7 @@ class _Progress:
     builder: GraphBuilder | None = None  # only while recording
     tracing: Function | None = None  # the call that is being recorded
     replayed: bool = True
+    later: LaterReasons | None = None  # while they are looked for
     reasons: list[str] = field(default_factory=list)
     novelty: str = "the graph changes from step to step"  # where it left the tape
 
@@ -110,8 +112,10 @@ class Replayer(TorchFunctionMode):
         self.rewrites: dict[Function, Function] = {}
         self._residents: list[Tensor] = []
         self.bundling = False  # new graphs of training steps take the small state in bundles
+        self.before_backward = False  # of a training step
         self.note_read: Callable[[Function], None] = lambda func: None
         self._runner, self._misses = Runner(replica, self.live), Counter[Hashable]()
+        self._later: dict[Hashable, LaterReasons] = {}
         self._step: _Progress | None = None
         self._entered = self._separated = False
         self.forget()
@@ -142,6 +146,8 @@ class Replayer(TorchFunctionMode):
         tries = kind is not None and (misses < 2 * PATIENCE or misses % 16 < 2)  # keeping a tape slows tracing
         with self.aside(write_back=False), torch.autograd.set_multithreading_enabled(False):
             self._step = step = _Progress(batch, seed, training, replayed=tries)
+            if tries and 0 < misses <= PATIENCE:
+                step.later = self._later[kind] = self._later[kind] if misses > 1 else LaterReasons()
             for t, value in zip(batch, on_host, strict=False):
                 step.copies.add(t, value)
             self._begin_graph(tries)
@@ -162,13 +168,16 @@ class Replayer(TorchFunctionMode):
         self._misses[kind] = 0 if step.replayed else misses + 1
         if tries and not step.replayed and misses >= (1 if step.reasons else PATIENCE):  # once may be a set-up
             replica.stats.traced_because.update(dict.fromkeys(step.reasons or [step.novelty]))
+        later = step.later.end_step() if step.later else []
+        if misses == PATIENCE and not step.replayed:
+            replica.stats.traced_because.update(dict.fromkeys(later))
 
     @contextmanager
     def aside(self, write_back: bool = True) -> Iterator[None]:
         "Around a pass or a step, which a callback may start inside another step."
         outer, before = self._step, self.replica.step
         if outer:
-            self.give_up("the callback that takes steps of its own")
+            self.give_up(f"a callback takes steps of its own at {users_line()}")
             self.replica.flush()
         self._step = self.replica.step = None
         if write_back:
@@ -246,6 +255,11 @@ class Replayer(TorchFunctionMode):
                 step.replayed = self.live.needs_sync = False
                 replica.run_trace()
 
+    def stop_early(self, who: str) -> None:
+        "A replayed graph leaves no history behind, so it cannot end between the forward and the backward pass."
+        if self.before_backward and self._progress.tape:
+            self.give_up(f"{who} between a collective and the backward pass (move that to `after_batch`)")
+
     def flush(self) -> None:
         "Run the step so far, and go on with another graph."
         step = self._progress
@@ -278,7 +292,7 @@ class Replayer(TorchFunctionMode):
                 graph, finish = step.builder.for_step(step.overwrite)
                 bundles = step.builder.bundles() if may_bundle and self.live.bundles_pay else []
             except Unreplayable as reason:
-                step.reasons.append(str(reason))
+                step.reasons += reason.args
         step.stop_recording()
         if not replica.agree_to_run(graph.hash if graph else None) or not graph or not step.tape:
             step.reasons += ["the cores traced different graphs"] * bool(graph)
@@ -330,7 +344,7 @@ class Replayer(TorchFunctionMode):
                 builder.note_inputs()
                 builder.take_from(bundles)
             except Unreplayable as reason:
-                self.give_up(f"the step {reason}")
+                self.give_up(f"the step {reason} at {users_line()}")
             values = dict(tape.inputs)
             for position, node in enumerate(tape.path):
                 grad, autocast = node.key[3:5]
@@ -395,7 +409,9 @@ class Replayer(TorchFunctionMode):
             if value is not None and value.all():  # any gap would change the shape
                 return self.feed(value.nonzero())
         if func is unseen.out_of_sight:
-            return self.give_up(f"{args[0]} runs at {users_line()}") if step.tape or step.reasons else None
+            return self._go_out_of_sight(args[0])
+        if step.later:
+            step.later.see(func, args, kwargs)
         if step.tape:
             try:
                 return self._on_tape(step.tape, func, args, kwargs)
@@ -410,6 +426,13 @@ class Replayer(TorchFunctionMode):
         self.live.needs_sync |= name not in ("__get__", "size", "dim", "__len__")
         step.copies.see(func, args, kwargs, result)
         return result
+
+    def _go_out_of_sight(self, what: str) -> None:
+        "`what` may take any weight, even after the step's graph has run."
+        if self._progress.tape or self._progress.reasons:
+            self.give_up(f"{what} runs at {users_line()}")
+        self.live.write_back()
+        self.live.needs_sync = True
 
     def _on_tape(self, tape: Tape, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         number, bare, named = numbers.take_out(func, args, kwargs) if func in numbers.OPERANDS else (None, args, kwargs)
@@ -433,7 +456,9 @@ class Replayer(TorchFunctionMode):
                 raise Unreplayable(f"is given a {type(tape.unusual[0]).__name__}")
             return self._call(func, args, kwargs)
         tape.new_inputs.clear()
-        node = node or Node(key, number=number, signature=None if key[-1] else tape.signature(func, args, kwargs))
+        if not node:
+            signature = None if key[-1] else tape.signature(func, args, kwargs)
+            node = Node(key, number=number, signature=signature, line=users_line())
         result = self._record(tape, node, number, bare, named)
         if func is not _fed:
             step.copies.see(func, args, kwargs, result)
@@ -450,7 +475,7 @@ class Replayer(TorchFunctionMode):
     def _record(self, tape: Tape, node: Node, number: float | None, args: Arguments, kwargs: Keywords) -> Any:
         step, replica, func, parent = self._progress, self.replica, node.key[0], tape.node
         if self.is_following and parent.children:
-            step.novelty = f"the step changes each time it reaches `{name_of(func)}` at {users_line()}"
+            step.novelty = changes_at(func)
         self.leave_tape()
         builder = step.builder
         if not builder:
@@ -495,7 +520,6 @@ class Replayer(TorchFunctionMode):
             args, kwargs = numbers.put_in(func, args, kwargs, number)
         result = self.trace(func, args, kwargs)
         if name_of(func) == "data" and result is None:
-            node.line = node.line or users_line()
             builder.note_new_data(args[0], node.line)
         return result.clone() if isinstance(number, Tensor) and func in numbers.POWERS else result
 
@@ -515,7 +539,8 @@ class Replayer(TorchFunctionMode):
     def _read(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         step, t = self._progress, args[0]
         value = step.current_copies().value(t)
-        if value is None:
+        if value is None and self.replica.pending:
+            self.stop_early(f"`{name_of(func)}` at {users_line()} reads a value")
             self.replica.flush()
         if value is None and step.tape:
             try:

@@ -67,6 +67,9 @@ class Runner:
                         swap(results.setdefault(slot, t), value)
                 for slot, grad in graph.grads:
                     tape.inputs[slot].grad = tape.inputs[grad] if grad in tape.inputs else results.get(grad)
+                for t in map(tape.inputs.__getitem__, graph.watched):
+                    self.live.expose([t])
+                    t.requires_grad_()
 
         self.release(keep=graph.can_queue)
         self.replica.dispatch(start, collective, queue=graph.can_queue)

@@ -63,7 +63,7 @@ class Node:
     usual: "Node | None" = None  # the child that was taken last
     signature: Any = None  # of a call that is sure to have its key and its number
     slots: Sequence[int] = ()  # of its arguments
-    line: str = ""  # the user's, for a call that may turn out to prevent a replay
+    line: str = ""  # the user's, in case the call turns out to prevent a replay
 
     def __post_init__(self) -> None:
         self.slots = _slots_in(self.key[1]) if self.key else ()
@@ -135,12 +135,17 @@ def _is_answer(result: object) -> bool:
 
 
 def _slots_in(part: object) -> list[int]:
-    if type(part) is tuple:
+    if isinstance(part, tuple | list):
         return [index for inner in part for index in _slots_in(inner)]
-    return [part.index] if type(part) is Slot else []
+    return [part.index] if isinstance(part, Slot | Made) else []
 
 
-_swap = torch._C._swap_tensor_impl  # as it is before `unseen` wraps it
+def _changes_first(func: Function) -> bool:
+    name = getattr(func, "__name__", "")
+    return name == "__set__" or (name.endswith("_") and not name.endswith("__"))
+
+
+_swap, _make_subclass = torch._C._swap_tensor_impl, Tensor._make_subclass  # as they are before `unseen` wraps them
 
 
 def swap(t: Tensor, other: Tensor) -> None:
@@ -245,6 +250,14 @@ class Tape:
         held = {i for i, count in zip(found, map(sys.getrefcount, found.values()), strict=True) if count > _UNHELD}
         # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss's history.
         return {i: t for i, t in found.items() if t is not None and (i in held or not (t.is_leaf and t.requires_grad))}
+
+    def line_of(self, slot: int, changing: bool = False) -> str:
+        "Where the step first met the tensor in `slot`, or with `changing` where it last changed that in place."
+        if changing:
+            found = (node for node in reversed(self.path) if slot in node.slots[:1] and _changes_first(node.key[0]))
+        else:
+            found = (node for node in self.path if slot in node.slots or slot in _slots_in(node.result))
+        return next((node.line for node in found if node.line), "the training loop")
 
     def inputs_in_order(self) -> list[int]:
         "Their slots, beginning with those of the call that has the most: the optimizer's, if there is one."
@@ -370,11 +383,13 @@ class Tape:
             held, index = self._held, result.index
             assert held is not None
             if index == len(held):
-                t = result.template.data if result.cls is Tensor else Tensor._make_subclass(result.cls, result.template)
+                t = result.template.data if result.cls is Tensor else _make_subclass(result.cls, result.template)
                 held.append(t)
                 self._made.append(index)
                 self._parts[id(t)] = SLOTS[index]
-            return held[index]
+            elif (t := held[index]).is_meta and t.shape != result.template.shape:  # as after `squeeze_`
+                t.data = result.template
+            return t
         return result.value if type(result) is Answer else type(result)([self.answer(part) for part in result])
 
     def fill(self, result: Any, real: Any, values: dict[int, Tensor]) -> None:

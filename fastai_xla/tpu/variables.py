@@ -28,13 +28,20 @@ from fastai_xla.tpu.hardware import Hardware, parse_addresses, parse_volume, tpu
 
 # %% ../../nbs/tpu/variables.ipynb #be5c50c6
 Changes = dict[str, str | None]  # each variable's new value, or `None` to remove it
+_KEEP_NAN = "--xla_cpu_enable_fast_min_max=false"  # or `max` and max pooling would hide a NaN
 
 
 def _cpu(cores: int) -> Changes:
     "`cores` XLA:CPU devices. A collective holds one thread for each, so a smaller pool never finishes it."
     preset = os.environ.get("XLA_THREAD_POOL_SIZE", "")
     threads = max(cores, int(preset) if preset.isdecimal() else os.cpu_count() or 1)
-    return {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": str(cores), "XLA_THREAD_POOL_SIZE": str(threads)}
+    flags = os.environ.get("XLA_FLAGS", "")
+    return {
+        "PJRT_DEVICE": "CPU",
+        "CPU_NUM_DEVICES": str(cores),
+        "XLA_THREAD_POOL_SIZE": str(threads),
+        "XLA_FLAGS": flags if _KEEP_NAN in flags else f"{_KEEP_NAN} {flags}".strip(),
+    }
 
 
 def _one_chip(hw: Hardware) -> Changes:
@@ -131,7 +138,7 @@ def worker_env(hw: Hardware, cores: int | None, shard: bool = False) -> dict[str
             raise RuntimeError(ONE_HOST)
         changes |= in_process_env(hw, cores) | {"XLA_USE_SPMD": "1"}
         if hw.kind == "CPU":  # its usual order of operations gathers every weight at the start of a step
-            changes["XLA_FLAGS"] = f"{_LEAST_MEMORY} {os.environ.get('XLA_FLAGS', '')}".strip()
+            changes["XLA_FLAGS"] = f"{_LEAST_MEMORY} {changes['XLA_FLAGS']}"
     elif hw.kind == "CPU":
         changes |= _cpu(cores or 1)
         if (cores or 1) > 1:

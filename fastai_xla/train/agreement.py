@@ -4,7 +4,8 @@ Without `set_seed`, each host of a pod slice draws other weights. Averaged gradi
 all start from the first host's.
 
 Without `sync_bn` each core keeps statistics of its own batches. After each training pass they are averaged, and any
-other buffer that has drifted takes core 0's value, so that every core validates the model that is returned.
+other buffer that has drifted takes core 0's value, so that every core validates the model that is returned. The report
+names such a buffer.
 
 Weights should never differ, since every core takes the same update. But a `forward` or a callback may change one from its
 own core's batch, and no rule can merge that. So the cores compare checksums after every pass, and stop if one differs."""
@@ -48,18 +49,27 @@ def share_weights(learn: Learner, replica: "Replica") -> None:
         learn.opt.load_state_dict(opt)
 
 
+DRIFTED = "The buffer `{}` follows each core's share of the batches, and core 0's is kept. `to_xla` gives it the whole"
+
+
 def share_buffers(model: nn.Module, replica: "Replica") -> None:
     "Give every core the same buffers."
     if replica.cores == 1:
         return
-    found = [(isinstance(m, _NormBase), b) for m in model.modules() for b in m.buffers(recurse=False)]
+    found = [
+        (name, isinstance(m, _NormBase), b)
+        for path, m in model.named_modules()
+        for name, b in m.named_buffers(path, recurse=False)
+    ]
     if not found:
         return
-    values = replica.fetch([buffer for _, buffer in found])
+    values = replica.fetch([buffer for *_, buffer in found])
     sums = replica.exchange("the buffers", list(map(checksum, values)))
     drifted = [i for i in range(len(found)) if any(theirs[i] != sums[0][i] for theirs in sums)]
     for i, *copies in zip(drifted, *replica.exchange("the buffers", [values[i] for i in drifted]), strict=True):
-        is_statistic, buffer = found[i]
+        name, is_statistic, buffer = found[i]
+        if not is_statistic:
+            replica.stats.notes[DRIFTED.format(name)] = None
         agreed = torch.stack(copies).mean(0) if is_statistic and buffer.is_floating_point() else copies[0]
         buffer.copy_(replica.upload([agreed])[0])
 

@@ -13,8 +13,8 @@ __all__ = []
 
 # %% ../../nbs/train/events.ipynb #6950de89
 import functools
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from fastcore.foundation import L
 from fastai_xla.backend.reads import Function
 from fastai_xla.overrides import callbacks, stock
 from fastai_xla.overrides.replacing import Replacing
+from fastai_xla.overrides.settings import for_device
 from fastai_xla.train.handlers import attributes_read, only_transforms
 from fastai_xla.train.placement import Placement
 
@@ -93,11 +94,15 @@ class Events:
     "Fires the events of a learner on one core."
 
     def __init__(
-        self, learn: Learner, step: callbacks.Step, placement: Placement, master_cbs: tuple[Callback, ...]
+        self,
+        learn: Learner,
+        step: callbacks.Step,
+        placement: Placement,
+        master_cbs: tuple[Callback, ...],
+        before_calls: dict[Function, Function] | None = None,  # for `Replacing`
     ) -> None:
         self.learn, self.step, self.replica, self.placement = learn, step, step.replica, placement
-        self.master_cbs = master_cbs
-        self.before_calls: dict[Function, Function] = {}  # for `Replacing`
+        self.master_cbs, self.before_calls = master_cbs, before_calls
         self.loads: list[Callable[[Learner], None]] = []  # what core 0 has loaded alone, for the others to repeat
         self.in_master = False
         self._cbs: list[Callback] = []
@@ -162,9 +167,11 @@ class Events:
 
     def _vote(self, handler: Handler, event: str) -> None:
         replica, cancel = self.replica, None
+        if replica.pending and replica.step:
+            replica.step.stop_early(f"`{handler.name}` may read or cancel")
         replica.flush()
         try:
-            with nullcontext() if replica.step else Replacing(replica, self.before_calls):
+            with nullcontext() if replica.step else self._outside_a_step():
                 if not handler.master:
                     handler.run()
                 elif replica.ordinal == 0:
@@ -177,6 +184,11 @@ class Events:
             self._follow(handler, changes, masters)
         if raised_by := [vote for vote, _ in votes if vote is not None]:
             raise cancel if cancel and strength(cancel) == min(raised_by) else CANCELS[min(raised_by)]()
+
+    @contextmanager
+    def _outside_a_step(self) -> Iterator[None]:
+        with for_device(), Replacing(self.replica, self.before_calls):
+            yield
 
     def _run_alone(self, handler: Handler) -> None:
         traces_model = handler.name == "TensorBoardCallback.before_fit"  # with `torch.jit`, on a CPU batch

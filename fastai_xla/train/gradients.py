@@ -21,8 +21,10 @@ from torch import Tensor
 
 from fastai_xla.backend.reads import Function
 from fastai_xla.overrides import optimizers
+from fastai_xla.overrides.backward import leaves
 from fastai_xla.replay.replayer import Replayer
 from fastai_xla.util import trees
+from fastai_xla.util.left_out import gradient_hooks
 
 # %% ../../nbs/train/gradients.ipynb #caca99d0
 def _having(params: list[Tensor]) -> tuple[int, ...]:
@@ -48,10 +50,17 @@ def _drop(params: list[Tensor], but_zero: list[int]) -> tuple[int, ...]:
     return having
 
 
+UNKNOWN_WEIGHT = (
+    "A weight outside the model gets the gradient of one core's share of the batch. To have that averaged, keep its "
+    "module or its optimizer as an attribute of a callback"
+)
+
+
 class Gradients:
     def __init__(self, learn: Learner, replayer: Replayer, zeroed: set[int]) -> None:
         self.learn, self.replayer, self.replica, self.zeroed = learn, replayer, replayer.replica, zeroed
         self._of_model: list[Tensor] = []
+        self._others: list[Tensor] = []
         self._stepped: object = None  # the optimizer that this step has found to be known
         self._assigned: set[int] = set()  # the weights whose gradients may be the user's own tensors
         grad: Any = Tensor.grad
@@ -76,9 +85,13 @@ class Gradients:
             self._assigned.add(id(p))
         return NotImplemented
 
-    def prepare(self) -> None:
+    def prepare(self, others: list[Tensor]) -> None:
+        "The gradients of `others` are averaged along with the model's."
         learn, replica = self.learn, self.replica
-        self._of_model, self._stepped = list(learn.model.parameters()), None
+        self._of_model, self._others, self._stepped = list(learn.model.parameters()), others, None
+        if learn.training and replica.cores > 1 and any(hooks for *_, hooks in gradient_hooks(self._of_model)):
+            note = "A hook on a weight's gradient sees one core's share of the batch. `before_step` sees the average"
+            replica.stats.notes[note] = None
         if learn.training and learn.opt and optimizers.is_known(learn.opt):
             optimizers.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
 
@@ -88,8 +101,15 @@ class Gradients:
     def _all(self) -> list[Tensor]:
         if self.replica.cores > 1:  # a callback may have added a weight, whose gradient is to be averaged too
             self._of_model = list(self.learn.model.parameters())
-        params = self._of_model + self._of_optimizer()
+        params = self._of_model + self._of_optimizer() + self._others
         return list(dict(zip(map(id, params), params, strict=True)).values())
+
+    def note_unknown(self, losses: object) -> None:
+        "Say so if a backward pass from `losses` will reach a weight whose gradient is not averaged."
+        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            reached = {id(p) for p in leaves(losses) if isinstance(p, torch.nn.Parameter)}
+        if reached.difference(map(id, self._all())):
+            self.replica.stats.notes[UNKNOWN_WEIGHT] = None
 
     def sum_over_cores(self, loss: Tensor, weight: float) -> Tensor:
         return self.replayer.call(self._sum, loss, weight)

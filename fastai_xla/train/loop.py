@@ -32,6 +32,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Loaders, prepare
 from fastai_xla.options import Options
+from fastai_xla.overrides.settings import for_device
 from fastai_xla.train.events import CANCELS
 from fastai_xla.train.keeping import Call, KeepingCallback
 from fastai_xla.train.passes import Pass, Share, find_padder
@@ -128,7 +129,7 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
         batch = prepare(replica.fetch(b), None, replica.link.notify)
         tally, reasons, step.tally = step.tally, step.reasons_to_trace, None
         try:
-            with step.replayer.aside():
+            with for_device(), step.replayer.aside():
                 batch.tensors, batch.global_items = replica.upload(batch.tensors), batch.items * replica.cores
                 step.prepare()
                 step.take(i, batch, random.Random(f"{random.random()} {replica.rank}").getrandbits(62))

@@ -33,6 +33,7 @@ from fastai_xla.data.batches import Batch, Loaders, Padder, Plan
 from fastai_xla.data.relay import WINDOW
 from fastai_xla.overrides import losses, text
 from fastai_xla.overrides.metrics import Split, Tally, needs_whole_run
+from fastai_xla.overrides.settings import for_device
 from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
 from fastai_xla.train.keeping import Keeper
@@ -98,6 +99,7 @@ class Pass:
     def run(self) -> None:
         learn, step, training = self.learn, self.step, self.training
         with ExitStack() as stack:
+            stack.enter_context(for_device())
             stack.enter_context(step.replayer.aside())
             for name in (
                 "tally",

@@ -1,7 +1,6 @@
 """Move a learner's tensors to the device and back, as the same objects.
 
-`model.to("xla")` makes new parameters, so tied weights come apart and an optimizer keeps the old ones. Swapping
-what is inside each tensor keeps every reference right.
+What is inside each tensor is swapped, so that every reference stays right.
 
 A few layers get a mixin for as long as they are on the device."""
 
@@ -11,7 +10,7 @@ A few layers get a mixin for as long as they are on the device."""
 __all__ = []
 
 # %% ../../nbs/train/placement.ipynb #237d34a0
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import chain
 from typing import TYPE_CHECKING
@@ -21,39 +20,29 @@ from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner
-from fastai.optimizer import Optimizer, OptimWrapper
 from torch import Tensor, nn
 
-from fastai_xla.data.batches import FLOAT64
+from fastai_xla.data.transfer import FLOAT64, refuse_sparse
 from fastai_xla.overrides import optimizers
 from fastai_xla.overrides.checkpointing import hook_checkpoint
 from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
+from fastai_xla.overrides.optimizers import OPTIMIZERS
 from fastai_xla.overrides.pretrained import save_through
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.overrides.transformers import prepare_transformers
+from fastai_xla.train.moves import hook_moves, swap_in
 from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
+from fastai_xla.util.left_out import own_attributes
 from fastai_xla.util.mixins import add_mixin, remove_mixin
 from fastai_xla.util.objects import walk
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
-# %% ../../nbs/train/placement.ipynb #897ac9b5
-def swap_in(t: Tensor, value: Tensor, grad: Tensor | None = None) -> None:
-    "Give `t` the data and the device of `value`."
-    hooks, value = t._backward_hooks, trees.plain(value).requires_grad_(t.requires_grad and t.is_leaf)
-    torch._C._swap_tensor_impl(t, value)  # the public `swap_tensors` refuses the weights of an `nn.LSTM`
-    t.grad = grad
-    if hooks:
-        t._backward_hooks = hooks  # registers them anew
-
 # %% ../../nbs/train/placement.ipynb #728103cc
-NOT_MODEL = (
-    *(Learner, Callback, Optimizer, OptimWrapper, torch.optim.Optimizer),
-    *(DataLoaders, DataLoader, torch.utils.data.DataLoader),
-)
+NOT_MODEL = (Learner, Callback, *OPTIMIZERS, DataLoaders, DataLoader, torch.utils.data.DataLoader)
 
 
 def _mixin_for(module: nn.Module) -> type | None:
@@ -76,13 +65,26 @@ class Placement:
         self._with_mixin: dict[int, nn.Module] = {}
         self._loaders: tuple[DataLoaders, dict[str, object]] | None = None
 
+    def _beside_model(self, cbs: Iterable[Callback]) -> list[object]:
+        "The loss, the optimizer, and the modules and optimizers of `cbs`."
+        learn = self.learn
+        held = [value for cb in cbs for value in vars(cb).values() if isinstance(value, (nn.Module, *OPTIMIZERS))]
+        of_optimizer = own_attributes(vars(learn.opt).get("opt")) if learn.opt else {}
+        return [unmixed(learn.loss_func), learn.opt, of_optimizer, *held]
+
+    def other_weights(self, cbs: Iterable[Callback]) -> list[Tensor]:
+        "Those that may be trained beside the model, such as a discriminator's in one of `cbs`."
+        reached = [obj for _, obj in walk(self._beside_model(cbs), "", stop=(nn.Module, *NOT_MODEL))]
+        found = [p for obj in reached if isinstance(obj, nn.Module) for p in obj.parameters()]
+        return found + [p for obj in reached if isinstance(obj, OPTIMIZERS) for p in optimizers.weights_of(obj)]
+
     def _tensors(self) -> list[Tensor]:
         learn = self.learn
-        held = [value for cb in learn.cbs for value in vars(cb).values() if isinstance(value, nn.Module)]
-        reached = [obj for _, obj in walk([learn.model, unmixed(learn.loss_func), *held], "", stop=NOT_MODEL)]
+        reached = [obj for _, obj in walk([learn.model, *self._beside_model(learn.cbs)], "", stop=NOT_MODEL)]
         modules = [obj for obj in reached if isinstance(obj, nn.Module)]
         found = {id(t): t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
-        found |= {id(t): t for t in (optimizers.state_tensors(learn.opt) if learn.opt else ())}
+        for opt in (obj for obj in reached if isinstance(obj, OPTIMIZERS)):
+            found |= {id(t): t for t in (*optimizers.weights_of(opt), *optimizers.state_tensors(opt))}
         # A plain attribute moves too, or a model that works on the CPU would not work here.
         loose = {id(t): t for t in reached if isinstance(t, Tensor) and t.is_cpu and t.ndim and id(t) not in found}
         data = {id(obj) for _, obj in walk(learn.dls, "", stop=(type(learn),))} if loose else set()
@@ -93,12 +95,14 @@ class Placement:
         replica = self.replica
         prepare_transformers()
         hook_checkpoint()
+        hook_moves()
         save_through(self.learn.model, replica)
         moving = [t for t in self._tensors() if t.device.type != "xla"]
         if any(map(nn.parameter.is_lazy, moving)):
             raise ValueError(
                 "The model has lazy layers with no weights yet. Run it on one batch first: `learn.summary()`."
             )
+        refuse_sparse(moving, "The model")
         if any(t.dtype == torch.float64 for t in moving):
             replica.link.notify(*FLOAT64)
 

@@ -6,7 +6,7 @@ a callback can read its results on one core without the others. Whether its call
 `Replayer`'s business.
 
 Nothing in the forward or backward pass depends on a collective, so a CPU fallback there cannot run one a second time. The
-exception is `sync_bn`, for which the `ReadDetector` looks out.
+exceptions are `sync_bn` and a `WholeLoss`, for which the `ReadDetector` looks out.
 
 If the learner's own methods are not the ones repeated here, through a subclass, a patch or a new release, they run instead."""
 
@@ -33,7 +33,9 @@ from fastai_xla.data.transfer import Batch
 from fastai_xla.options import Options
 from fastai_xla.overrides import losses, optimizers, stock
 from fastai_xla.overrides.metrics import StepResult, Tally
+from fastai_xla.overrides.mixing_elsewhere import SUM, Kind, MixingElsewhere
 from fastai_xla.overrides.replacing import replacements
+from fastai_xla.overrides.settings import BRANCHES
 from fastai_xla.replay.numbers import UNROLLED
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
@@ -41,6 +43,7 @@ from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
 from fastai_xla.train.handlers import names_weights
 from fastai_xla.train.placement import Placement
+from fastai_xla.train.whole_loss import WholeLoss
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -80,9 +83,10 @@ class Step:
         self.detector, self.replayer = replica.detector(self._found), Replayer(replica, self._trace)
         self.replayer.note_read = self.detector.note_read
         self.placement = Placement(learn, replica)
-        self.events = Events(learn, self, self.placement, options.master_cbs)
         self.gradients = Gradients(learn, self.replayer, self.placement.zeroed)
-        self.events.before_calls, self._always = self.gradients.rewrites, UNROLLED | self.gradients.rewrites
+        self.events = Events(learn, self, self.placement, options.master_cbs, self.gradients.rewrites)
+        self._always = UNROLLED | BRANCHES | self.gradients.rewrites  # the rewrites of every step
+        self.whole_loss = WholeLoss(learn, self.replayer, self._always)
         self.tally: Tally | None = None  # of the pass under way
         self.keeps_host_batch = False  # no callback changes the batch, so the host's copy is the one to keep
         self.until_loss = ExitStack()
@@ -94,6 +98,9 @@ class Step:
         self._stops: list[str] = []  # the reads and fallbacks of the call being traced
         self._seen: Counter[str] = Counter()
         self._has_loss, self._loss_is_global = False, True
+        self._gathered = False  # the loss function has been given the global batch
+        self._watch: MixingElsewhere | None = None
+        self._unwatched = True  # no step of this pass has been watched
 
     def take(self, i: int, batch: Batch, seed: int, loaded: object = None) -> None:
         "Take step `i` on `batch`, or on what other code has `loaded` of it."
@@ -113,7 +120,7 @@ class Step:
                 fire("after_pred")
                 # Loss
                 if len(learn.yb):
-                    learn.loss_grad = losses.compute(learn.loss_func, learn.pred, *learn.yb)
+                    learn.loss_grad = self._loss()
                     learn.loss = self._copy(learn.loss_grad)
                 fire("after_loss")
                 if learn.training and len(learn.yb):
@@ -143,18 +150,21 @@ class Step:
         "Look at the learner as it is now, before a pass or a single step."
         learn, replica = self.learn, self.replica
         self.placement.to_device()
-        self.gradients.prepare()
+        on_all_cores = [cb for cb in learn.cbs if not any(cb is master for master in self.options.master_cbs)]
+        self.gradients.prepare(self.placement.other_weights(on_all_cores) if replica.cores > 1 else [])
+        self.whole_loss.begin_pass()
+        self._unwatched = True
         self.replayer.expect([*learn.model.parameters(), *learn.model.buffers()])
         sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in learn.model.modules())
         self._replacements = replacements(replica, sync_bn)
         self._syncs_bn, self.own_methods = sync_bn, [name for name in REPEATED if own_method(learn, name)]
         changed = [f"Learner.{name}" for name in ("all_batches", "_call_one") if own_method(learn, name)]
         changed += [f"Learner.{name}" for name in self.own_methods]
-        self._can_replay = replica.graphs.can_replay()
         changed += [handler.name for handler in self.events.users(learn.training) if handler.changed]
         changed += optimizers.changed_code(learn.opt) if learn.training and learn.opt else []
         late = self.events.users(True, ("after_batch",))  # their calls come after the graph
         self.replayer.bundling = not replica.mesh and not any(names_weights(h.cb) for h in late)
+        self._can_replay = replica.graphs.can_replay()
         self.reasons_to_trace = [
             f"`{name}` is not the one that fastai_xla knows, and runs as it is" for name in changed
         ]
@@ -171,13 +181,17 @@ class Step:
         self.batch, self.result, self.graph_pending = batch, StepResult(i, batch.items, batch=batch.host), True
         self._metric_values, self._spare_loss, self._has_loss, self._loss_is_global = [], None, False, True
         self.replayer.rewrites = self._rewrites() if training and replica.cores > 1 else self._always
-        self.detector.collectives_within = training and self._syncs_bn and replica.cores > 1
+        self.replayer.before_backward = training
+        self._gathered, shared = False, training and replica.cores > 1
+        self.detector.collectives_within = shared and (self._syncs_bn or self.whole_loss.may_gather())
+        self._watch = self._new_watch(batch) if shared else None
         kind = None if self.reasons_to_trace else (training, batch.shapes)
         compiles, began = replica.compiles, time.time()
         try:
             with self.replayer.step(batch.tensors, batch.on_host, seed, training, kind):
                 try:
-                    yield
+                    with self._watch or nullcontext():
+                        yield
                 except CANCELS as cancel:
                     self.check_agreed(cancel)
                     self.run_graph()
@@ -209,8 +223,29 @@ class Step:
     def global_items(self) -> int:
         return self.batch.global_items
 
+    def _loss(self) -> Tensor:
+        learn = self.learn
+        if not learn.training or self.replica.cores == 1:
+            return losses.compute(learn.loss_func, learn.pred, *learn.yb)
+        with self._watch.trusting() if self._watch else nullcontext():
+            loss, self._gathered = self.whole_loss.compute(self.batch.items, "sum" if self._sums_loss() else "mean")
+        return loss
+
+    def _new_watch(self, batch: Batch) -> MixingElsewhere | None:
+        "Watching takes time, so it is for the first step of a pass, and for ever fewer of the others."
+        replica, collectives = self.replica, self.replica.users_collectives
+        if not self._unwatched and replica.stats.steps["training"].bit_count() != 1:
+            return None
+
+        def found(kind: Kind) -> None:
+            if replica.users_collectives == collectives and not (kind.how == SUM and self._sums_loss()):
+                replica.stats.find("loss elsewhere", kind.where)
+
+        self._unwatched = False
+        return MixingElsewhere(batch.tensors, batch.items, found)
+
     def _sums_loss(self) -> bool:
-        return losses.setting(self.learn.loss_func, "reduction") == "sum"
+        return not self._gathered and losses.setting(self.learn.loss_func, "reduction") == "sum"
 
     def _weight(self) -> float:
         "How much this core's loss counts in the average over the cores."
@@ -229,10 +264,14 @@ class Step:
         return NotImplemented
 
     def _copy(self, loss: Tensor) -> Tensor:
-        return self.replayer.call(losses.copy_of_bare, loss) if losses.is_bare(loss) else loss.clone()
+        copy = self.replayer.call(losses.copy_of_bare, loss) if losses.is_bare(loss) else loss.clone()
+        if self._watch:
+            self._watch.note_copy(copy, loss)
+        return copy
 
     def _backward(self, backward: Function, loss: object, *args: object, **kwargs: object) -> None:
         weight, rewrites, self.replayer.rewrites = self._weight(), self.replayer.rewrites, {}
+        self.replayer.before_backward = False
         try:
             with torch._C.DisableTorchFunctionSubclass() if losses.is_bare(loss) else nullcontext():  # type: ignore[no-untyped-call]
                 backward(loss if weight == 1 else trees.remap(lambda t: t * weight, loss), *args, **kwargs)
@@ -284,7 +323,7 @@ class Step:
     def run_graph(self) -> None:
         if not self.graph_pending:
             return
-        self.graph_pending = False
+        self.graph_pending = self.replayer.before_backward = False
         self.until_loss.close()
         self._average_loss()
         if self.tally and len(self.learn.yb) and getattr(self.learn, "pred", None) is not None:
@@ -333,6 +372,8 @@ class Step:
         if func in losses.CHECKED and len(args) > 1:
             pred, yb = (trees.describe(getattr(self.learn, name, None)) for name in ("pred", "yb"))
             losses.check_loss(func, args[0], args[1], f" (the model gave {pred} for targets of {yb})")
+        if func in BACKWARD and self.replica.cores > 1:
+            self.gradients.note_unknown(args[:1])
         instead = self._replacements.get(func)
         self._stops = []
         result = self.detector.run(func, args, kwargs, instead)
@@ -349,4 +390,14 @@ class Step:
             stats.find(kind, where)
 
 
-_OF_ONE_STEP = ("batch", "result", "graph_pending", "_metric_values", "_spare_loss", "_has_loss", "_loss_is_global")
+_OF_ONE_STEP = (
+    "batch",
+    "result",
+    "graph_pending",
+    "_metric_values",
+    "_spare_loss",
+    "_has_loss",
+    "_loss_is_global",
+    "_gathered",
+    "_watch",
+)

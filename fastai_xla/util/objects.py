@@ -67,6 +67,13 @@ def is_users_module(module: object) -> bool:
     return name not in ("__main__", "__mp_main__") and not generated and package_of(name) not in FRAMEWORKS
 
 
+def is_compiled(cls: type) -> bool:
+    "Whether `cls` comes from a compiled extension, whichever module it names as its own."
+    kinds = types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType
+    own = [value for name, value in vars(cls).items() if name not in ("__dict__", "__weakref__")]
+    return any(type(value) in kinds and value.__objclass__ is cls for value in own)
+
+
 def is_users_class(cls: type) -> bool:
     "Whether `cls` was written in a cell, a script or one of the user's modules."
     codes = [f.__code__ for f in vars(cls).values() if isinstance(f, types.FunctionType)]

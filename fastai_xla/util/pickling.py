@@ -15,9 +15,11 @@ import ctypes
 import importlib
 import io
 import marshal
+import operator
 import pickle
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,9 +30,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fastai_xla.util import left_out
 from fastai_xla.util.memories import SMALL, is_dense
 from fastai_xla.util.objects import children, is_users_module
 from fastai_xla.util.parametrized import reduce_parametrized
+from fastai_xla.util.scripts import python_of, uncompiled
+from fastai_xla.util.unloadable import is_unloadable, reduce_unloadable
 
 # %% ../../nbs/util/pickling.ipynb #098db99d
 def _storage(buffer: memoryview | bytearray, own: bool) -> torch.UntypedStorage:
@@ -94,6 +99,10 @@ def home_of(fn: types.FunctionType) -> types.ModuleType | None:
     return module if getattr(module, "__dict__", None) is fn.__globals__ else None
 
 
+class IsTorchScript(pickle.PicklingError):
+    pass
+
+
 class Packer(cloudpickle.Pickler):
     "Pickles into `stream` and `buffers`."
 
@@ -108,6 +117,10 @@ class Packer(cloudpickle.Pickler):
 
     def on_host(self, t: Tensor) -> Tensor:
         return t if t.is_cpu else t.detach().cpu()
+
+    def is_held(self, obj: object) -> bool:
+        "Whether something will keep `obj` alive where it is loaded, so that a weak reference to it can be sent."
+        return False
 
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, Tensor) and is_dense(obj):
@@ -138,13 +151,34 @@ class Packer(cloudpickle.Pickler):
             return getattr, (home, obj.__name__)
         if isinstance(obj, io.IOBase) and obj.closed:  # as `CSVLogger` leaves behind
             return type(None), ()
+        if type(obj) is weakref.ref and (target := obj()) is not None and self.is_held(target):
+            return weakref.ref, (target,)
+        if source := python_of(obj):
+            return operator.getitem, ([source], 0)
+        if isinstance(obj, (torch.jit.ScriptModule, torch.jit.ScriptFunction)):
+            raise IsTorchScript("TorchScript has no pickle")
+        if left_out.is_cut_short(obj):
+            return self._reduce_optimizer(obj)
+        cls: type = type(obj)
         reduced: Any = reduce_parametrized(obj) or super().reducer_override(obj)
+        if reduced is NotImplemented and is_unloadable(cls) and cls not in self.dispatch_table:
+            return reduce_unloadable(obj)
         if isinstance(obj, type) and reduced is not NotImplemented and vars(obj).get("__slots__"):
             reduced[1][3]["__slots__"] = obj.__slots__  # type: ignore[attr-defined]  # or the copy would have none
         return reduced
 
+    def _reduce_optimizer(self, opt: Any) -> Any:
+        make, arguments, state, *rest = opt.__reduce_ex__(5)
+        return make, arguments, state | left_out.step_hooks(opt) | self.attributes_to_send(opt), *rest
+
+    def attributes_to_send(self, opt: Any) -> dict[str, Any]:
+        known = (opt, *(p for group in opt.param_groups for p in group["params"]))
+        return {name: value for name, value in left_out.own_attributes(opt).items() if can_pickle(value, known)}
+
     def _dynamic_function_reduce(self, fn: types.FunctionType) -> Any:
         "An installed package's closure, such as a hook, gets that module's globals on arrival, and not a copy."
+        if source := uncompiled(fn):
+            return operator.getitem, ([source], 0)
         make, (code, space, *rest), (own, slots), *setter = super()._dynamic_function_reduce(fn)
         if (home := home_of(fn)) and home.__name__ != "__main__" and home.__spec__ and not is_users_module(home):
             space, slots["__globals__"] = Deferred((vars, home)), {}
@@ -183,13 +217,22 @@ def unpack(packed: list[bytearray]) -> Any:
     return unpacker(packed).load()
 
 # %% ../../nbs/util/pickling.ipynb #4739105f
-def can_pickle(obj: object, without: tuple[object, ...] = ()) -> bool:
-    "Whether `obj` pickles, leaving out the objects in `without`."
-    left_out = {id(o) for o in without}
+IsHeld = Callable[[object], bool]
+
+
+def can_pickle(obj: object, without: tuple[object, ...] = (), is_held: IsHeld | None = None) -> bool:
+    "Whether `obj` pickles, leaving out the objects in `without`. `is_held` is a `Packer`'s."
+    skipped = {id(o) for o in without}
 
     class Trial(Packer):
         def persistent_id(self, obj: object) -> int | None:
-            return 0 if id(obj) in left_out or (type(obj) is Tensor and not obj.__dict__) else None  # slow, and sure
+            return 0 if id(obj) in skipped or (type(obj) is Tensor and not obj.__dict__) else None  # slow, and sure
+
+        def is_held(self, obj: object) -> bool:
+            return bool(is_held and is_held(obj))
+
+        def attributes_to_send(self, opt: Any) -> dict[str, Any]:
+            return {}  # they never fail, and two optimizers may hold each other
 
     try:
         Trial().dump(obj)
@@ -198,10 +241,10 @@ def can_pickle(obj: object, without: tuple[object, ...] = ()) -> bool:
     return True
 
 
-def culprit(obj: object, path: str, without: tuple[object, ...] = ()) -> str:
+def culprit(obj: object, path: str, without: tuple[object, ...] = (), is_held: IsHeld | None = None) -> str:
     "The path and type of the innermost thing in `obj` that cannot be pickled."
     without = (*without, obj)
     for step, child in children(obj):
-        if not can_pickle(child, without):
-            return culprit(child, path + step, without)
+        if not can_pickle(child, without, is_held):
+            return culprit(child, path + step, without, is_held)
     return f"`{path}` (a {type(obj).__name__})"

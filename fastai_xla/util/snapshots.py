@@ -25,7 +25,7 @@ import struct
 import threading
 import types
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, compress
@@ -276,6 +276,22 @@ def same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and isinstance(a, ATOMS) and repr(a) == repr(b))
 
 
+def _undoer(obj: Any) -> Callable[[tuple[Any, ...]], object] | None:
+    "The function that gives `obj` the contents that were listed for it earlier, if there is one."
+    cls, kind = type(obj), kind_of(type(obj))
+    entries = vars(obj) if kind is Kind.INSTANCE and not slots_of(cls) else obj
+
+    def refill(then: tuple[Any, ...]) -> None:
+        entries.clear()
+        if isinstance(entries, dict):
+            entries.update(dict(zip(then[: len(then) // 2], then[len(then) // 2 :], strict=True)))
+        else:
+            (entries.update if cls is set else entries.extend)(then)
+
+    is_plain = type(entries) in (*CONTAINERS, OrderedDict, defaultdict, Counter) and not attributes(entries, {})
+    return refill if is_plain else None
+
+
 class Snapshot(Holdings):
     """The state of `root` and of everything that it holds, at one moment.
 
@@ -332,6 +348,20 @@ class Snapshot(Holdings):
                 if i in views:
                     views[i].append(t)
             yield from ((layouts.storages[i], found) for i, found in views.items())
+
+    def can_undo(self) -> bool:
+        "Whether nothing has changed but the attributes of instances and the entries of containers."
+        with bulk():
+            return all(map(_undoer, self.changed())) and not any(self.written())
+
+    def undo(self) -> None:
+        "Take back those of the changes that can be."
+        with bulk():
+            changed = set(map(id, self.changed()))
+        for _, _, objects, contents in self._groups:
+            for obj, then in zip(objects, contents, strict=True):
+                if id(obj) in changed and (undo := _undoer(obj)):
+                    undo(then)
 
     def is_current(self) -> bool:
         "Whether everything can be shown to be as it was."

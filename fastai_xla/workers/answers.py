@@ -1,7 +1,7 @@
 """Keep a worker's answers in the notebook, and restore the learner from the last.
 
-A call may fail at any moment, so an answer is kept until the next one is whole and has loaded. Nothing is applied from one
-that has not.
+A call may fail at any moment, so an answer is kept until the next one is whole and has loaded. Of one that does not load,
+only the weights are applied: they come first, in a pickle of their own.
 
 For a large model that would be three copies of all that is trained: the learner's own, the last answer and the next. So a
 large answer is loaded as it arrives, and its weights and optimizer state take the place of the learner's at once. Every later
@@ -21,7 +21,7 @@ from fastai_xla.overrides import optimizers
 from fastai_xla.util import memory, trees
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.workers import updates
-from fastai_xla.workers.parcel import OPTIMIZERS, Packed, Parcel, reader_of, weights_of
+from fastai_xla.workers.parcel import OPTIMIZERS, Packed, Parcel, reader_of
 
 # %% ../../nbs/workers/answers.ipynb #01af9406
 LARGE = 2**27  # bytes
@@ -39,9 +39,10 @@ class Answers:
     "Those to the call in `parcel`."
 
     def __init__(self, parcel: Parcel) -> None:
-        self._parcel, self._weights = parcel, {id(t): t for t in weights_of(parcel.learn)}
+        self._parcel = parcel
         self._unread: list[Packed] = []
-        self._changes: list[list[Any]] = []
+        self._trained: list[list[Any]] = []  # the changes to the weights
+        self._changes: list[list[Any]] = []  # and to all else
         self._result: object = None
         self._failure: Exception | None = None  # to load the latest
 
@@ -55,30 +56,35 @@ class Answers:
             memory.give_back(size)
 
     def _load(self) -> None:
-        "The latest answer that loads."
+        "The latest weights, and the rest of the latest answer that loads."
+        is_latest = True
         while self._unread:
             parts = _handed_over(self._unread.pop())
             try:
-                self._changes, self._result = reader_of(next(parts), parts, self._parcel.shared).load()
+                trained = (reader := reader_of(next(parts), parts, self._parcel.shared)).load()
+                self._trained, is_latest = trained if is_latest else self._trained, False
+                self._changes, self._result = reader.load()
             except Exception as error:
                 self._failure = self._failure or error
             else:
                 self._unread.clear()
 
     def _take_trained(self) -> None:
-        for change in self._changes:
-            update, target, value, *_ = *change, None
-            if update is updates.set_tensor and id(target) in self._weights and value is not None:
-                if (value.shape, value.dtype) == (target.shape, target.dtype):  # or a later answer could not undo it
-                    trees.plain(target.data).copy_(value)
-                    change[2] = None
-            elif update is updates.set_attributes and isinstance(target, OPTIMIZERS) and "state" in value:
-                update(target, {"state": value["state"]}, [])
+        for change in self._trained:
+            _, target, value, *_ = change
+            # One of another shape or type waits, or a later answer could not undo it.
+            if value is not None and (value.shape, value.dtype) == (target.shape, target.dtype):
+                trees.plain(target.data).copy_(value)
+                change[2] = None
+        for update, target, *values in self._changes:
+            if update is updates.set_attributes and isinstance(target, OPTIMIZERS) and "state" in values[0]:
+                update(target, {"state": values[0]["state"]}, [])
 
     def restore(self) -> None:
         "Make the worker's changes in the learner, and in whatever else the call was given."
         self._load()
-        changes, self._changes, learn = self._changes, [], self._parcel.learn
+        changes, learn = self._changes + self._trained, self._parcel.learn
+        self._changes, self._trained = [], []
         for update, *args in changes:
             update(*args)
         if changes:
@@ -90,8 +96,8 @@ class Answers:
         "Of a call that has ended, after `restore`."
         if self._failure:
             raise pickle.UnpicklingError(
-                f"The notebook cannot load what the workers sent back: {self._failure!r}. The learner is as it was "
-                "after the last epoch that did load, or before the call. Keep that object out of the result and the "
-                "callbacks, or give its class a `__reduce__`."
+                f"The notebook cannot load what the workers sent back: {self._failure!r}. The learner has its trained "
+                "weights, and the rest as after the last epoch that did load, or before the call. Keep that object "
+                "out of the result and the callbacks, or give its class a `__reduce__`."
             ) from self._failure
         return self._result

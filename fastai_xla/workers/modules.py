@@ -25,8 +25,18 @@ from typing import Any
 
 import cloudpickle
 
-from fastai_xla.util.objects import ATOMS, FRAMEWORKS, is_users, is_users_module, names_in, package_of, users_imports
+from fastai_xla.util.objects import (
+    ATOMS,
+    FRAMEWORKS,
+    is_compiled,
+    is_users,
+    is_users_module,
+    names_in,
+    package_of,
+    users_imports,
+)
 from fastai_xla.util.pickling import Deferred, Packer, can_pickle, home_of
+from fastai_xla.util.scripts import uncompiled
 
 # %% ../../nbs/workers/modules.ipynb #712e404a
 def is_named(fn: types.FunctionType) -> bool:
@@ -66,7 +76,7 @@ class CodePacker(Packer):
             sent, unsent = self._globals({name: value for name, value in vars(obj).items() if _is_own(name, value)})
             about = {name: vars(obj).get(name) for name in ("__file__", "__package__")}
             return _copy_of, (obj.__name__, about), (sent, unsent, set(vars(obj))), None, None, _fill
-        if isinstance(obj, type) and is_users_module(home := sys.modules.get(obj.__module__)):
+        if isinstance(obj, type) and is_users_module(home := sys.modules.get(obj.__module__)) and not is_compiled(obj):
             registered = obj.__module__ in cloudpickle.list_registry_pickle_by_value()
             cloudpickle.register_pickle_by_value(home)
             try:
@@ -83,7 +93,10 @@ class CodePacker(Packer):
         wraps_users = fn.__module__ == "__main__" or is_users_module(sys.modules.get(fn.__module__))
         if not users and not wraps_users and id(fn) not in self._by_value and is_named(fn):
             return NotImplemented
-        make, (code, space, *rest), (own, slots), *setter = self._dynamic_function_reduce(fn)
+        reduced = self._dynamic_function_reduce(fn)
+        if uncompiled(fn):  # what it wraps comes here in its turn
+            return reduced
+        make, (code, space, *rest), (own, slots), *setter = reduced
         if users:
             slots["_cloudpickle_submodules"] += _imports(fn)
         if is_users_module(home):

@@ -24,7 +24,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import compress, count
+from functools import cached_property
+from itertools import chain, compress, count
 from typing import Any
 
 import cloudpickle
@@ -36,16 +37,16 @@ from fastai.callback.schedule import ParamScheduler
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Recorder
-from fastai.optimizer import Optimizer, OptimWrapper
 from torch import Tensor, nn
 
 from fastai_xla.data import sources
 from fastai_xla.options import Options
 from fastai_xla.overrides import optimizers
 from fastai_xla.util import seeds, trees
+from fastai_xla.util.left_out import gradient_hooks, next_hook_number, number_hooks_from, own_attributes
 from fastai_xla.util.memories import Table, bulk, dense_on_cpu
 from fastai_xla.util.objects import is_users_class
-from fastai_xla.util.pickling import Packer, can_pickle, compact, culprit
+from fastai_xla.util.pickling import IsTorchScript, Packer, can_pickle, compact, culprit
 from fastai_xla.util.snapshots import CONTAINERS, Holdings, Kind, Snapshot, attributes, same
 from fastai_xla.workers import modules, updates
 from fastai_xla.workers.patches import Patches, address
@@ -53,7 +54,7 @@ from fastai_xla.workers.weights import Frozen
 
 # %% ../../nbs/workers/parcel.ipynb #abfdda8d
 LOADERS = (DataLoader, torch.utils.data.DataLoader)
-OPTIMIZERS = (Optimizer, OptimWrapper, torch.optim.Optimizer)  # their state is sent whole
+OPTIMIZERS = optimizers.OPTIMIZERS  # their state is sent whole
 Packed = list[Any]  # pickles, then the large buffers that they refer to
 
 
@@ -70,20 +71,22 @@ class Call:
 
     def roots(self) -> list[object]:
         "What the call can change."
-        return [self.learn, self.fn, self.args, self.kwargs, self.options, [value for *_, value in self.patches.users]]
+        added = [value for *_, value in (*self.patches.users, *gradient_hooks(self.learn.model.parameters()))]
+        return [self.learn, self.fn, self.args, self.kwargs, self.options, added]
 
 
 def weights_of(learn: Learner) -> list[Tensor]:
     return [*learn.model.parameters(), *learn.model.buffers()]
 
 
-def _left_out(learn: Learner) -> list[tuple[object, str, Any]]:
-    "What pickling drops: the callbacks' `_stateattrs`, and gradients, with 0 for one of all zeros."
+def _left_out(learn: Learner, held: Holdings) -> list[tuple[object, str, Any]]:
+    "What pickling drops: the callbacks' `_stateattrs`, gradients, with 0 for one of all zeros, and their hooks."
     kept = [cb for cb in learn.cbs if not isinstance(cb, ProgressCallback)]
     found = [(cb, name, vars(cb)[name]) for cb in kept for name in cb._stateattrs if name in vars(cb)]
     found = [(cb, name, value) for cb, name, value in found if isinstance(cb, Recorder) or can_pickle(value, (learn,))]
-    grads = [(p, p.grad) for p in learn.model.parameters() if p.grad is not None]
-    return found + [(p, "grad", grad if grad.any() else 0) for p, grad in grads]
+    grads = [(p, "grad", p.grad if p.grad.any() else 0) for p in learn.model.parameters() if p.grad is not None]
+    weights = [t for t in held.by_kind[Kind.TENSOR] if type(t) is not Tensor and isinstance(t, nn.Parameter)]
+    return [*found, *grads, *gradient_hooks(weights)]
 
 
 def _nested(opt: object) -> list[object]:
@@ -101,6 +104,14 @@ class _Outbound(modules.CodePacker):
         plain = dense_on_cpu(tensors) + arrays
         self._plain: dict[int, Any] = dict(zip(map(id, plain), plain, strict=True))
         self._numbers: dict[int, int] = defaultdict(count().__next__)
+        self._held = held
+
+    @cached_property
+    def _held_ids(self) -> set[int]:
+        return set(map(id, chain(*self._held.by_kind.values(), self._held.stopped)))
+
+    def is_held(self, obj: object) -> bool:
+        return id(obj) in self._held_ids
 
     def persistent_id(self, obj: object) -> int | None:
         if (key := id(obj)) in self._plain:
@@ -114,28 +125,30 @@ class _Outbound(modules.CodePacker):
         return list(map(self._plain.__getitem__, self._numbers))
 
 
-def _refusal(call: Call, error: Exception) -> pickle.PicklingError:
+def _refusal(call: Call, error: Exception, packer: Packer) -> pickle.PicklingError:
     parts = {name: part for name, part in vars(call).items() if name != "patches"}
     parts |= {".".join(filter(None, (*address(owner), name))): value for owner, name, value in call.patches.users}
-    name = next((name for name, part in parts.items() if not can_pickle(part)), "learn")
-    return pickle.PicklingError(
-        f"{culprit(parts[name], name, (call.learn.lock,))} cannot be sent to the workers: {error}. Create it "
-        "where it is used (in `before_fit`, say), or leave it out of its owner's `__getstate__`."
-    )
+    parts["the hooks on the weights"] = [hooks for *_, hooks in gradient_hooks(call.learn.model.parameters())]
+    name = next((name for name, part in parts.items() if not can_pickle(part, (), packer.is_held)), "learn")
+    where = culprit(parts[name], name, (call.learn.lock,), packer.is_held)
+    remedy = "Create it where it is used (in `before_fit`, say), or leave it out of its owner's `__getstate__`"
+    if isinstance(error, IsTorchScript):
+        remedy = "Use it as it was before `torch.jit`: each step is compiled anyway"
+    return pickle.PicklingError(f"{where} cannot be sent to the workers: {error}. {remedy}.")
 
 
 class Parcel:
     "A call, packed in the notebook."
 
     def __init__(self, call: Call) -> None:
-        self.learn, left_out = call.learn, _left_out(call.learn)
+        self.learn = call.learn
         with bulk():
             held = Holdings(call.roots(), OPTIMIZERS)
-            packer = _Outbound(call, held)
+            packer, left_out = _Outbound(call, held), _left_out(call.learn, held)
             try:
                 packer.dump((call, left_out))
             except Exception as error:
-                raise _refusal(call, error) from error
+                raise _refusal(call, error, packer) from error
             kinds = (Kind.CONTAINER, Kind.INSTANCE, Kind.OPAQUE, Kind.ARRAY, Kind.TENSOR)
             found = [obj for kind in kinds for obj in held.by_kind[kind]]
             found += [*packer.code, *weights_of(call.learn), *(inner for opt in held.stopped for inner in _nested(opt))]
@@ -178,7 +191,7 @@ class Unpacked:
         self.call: Call = call
         for owner, name, value in left_out:
             if isinstance(owner, Tensor):
-                owner.grad = value if isinstance(value, Tensor) else torch.zeros_like(owner)
+                setattr(owner, name, torch.zeros_like(owner) if isinstance(value, int) else value)
             else:
                 vars(owner)[name] = value
 
@@ -225,6 +238,7 @@ class Changes:
         ]
         layers = [vars(m) for m in before.by_kind[Kind.INSTANCE] if isinstance(m, nn.Module)]
         hooks = [value for own in layers for name, value in own.items() if "_hooks" in name]
+        hooks += [value for *_, value in gradient_hooks(self._weights.values())]
         self._of_the_fit = set(map(id, [self.learn.cbs, self.learn.cbs.items, *hooks]))
 
     def _can_update(self, obj: object) -> bool:
@@ -281,12 +295,16 @@ class Changes:
                 found.append([updates.set_attributes, obj, values, list(before.keys() - now.keys() - skipped)])
         for opt in self._optimizers:
             names = {"state", "param_groups"} if isinstance(opt, torch.optim.Optimizer) else set(vars(opt)) - {"cbs"}
-            found.append([updates.set_attributes, opt, {name: vars(opt)[name] for name in names}, []])
+            values = {name: vars(opt)[name] for name in names} | own_attributes(opt)
+            found.append([updates.set_attributes, opt, values, []])
+        if final:
+            found += [[setattr, *hook] for hook in gradient_hooks(self._weights.values()) if hook[2]]
         found += [[sources.set_shuffle_state, dl, sources.shuffle_state(dl)] for dl in self._loaders]
-        return [*found, [seeds.set_state, seeds.get_state()]], replaced & self._opaque
+        found += [[number_hooks_from, next_hook_number()], [seeds.set_state, seeds.get_state()]]
+        return found, replaced & self._opaque
 
     def answer(self, fetch: Callable[[Any], Any], zeroed: set[int], final: bool, result: object = None) -> Packed:
-        "The changes so far, packed. What cannot be pickled, such as an open file, stays behind."
+        "The weights, then the other changes so far. What cannot be pickled, such as an open file, stays behind."
         found, anew = self._updates(zeroed, final)
         wanted = [update[1] for update in found if update[0] is updates.set_tensor]
         wanted += optimizers.state_tensors(self.learn.opt) if self.learn.opt else []
@@ -296,9 +314,15 @@ class Changes:
                 update[2] = None
         index = {key: i for key, i in self._index.items() if key not in anew} if anew else self._index
 
-        def pack(value: object) -> Packed:
+        weights = [update for update in found if update[0] is updates.set_tensor and id(update[1]) in self._weights]
+        found = [
+            update for update in found if update[0] is not updates.set_tensor or id(update[1]) not in self._weights
+        ]
+
+        def pack(*values: object) -> Packed:
             packer = _Answer(index, lambda t: on_host[id(t)] if id(t) in on_host else fetch(t))
-            packer.dump(value)
+            for value in values:
+                packer.dump(value)
             return packer.packed()
 
         def packs(value: object) -> bool:
@@ -309,7 +333,7 @@ class Changes:
             return True
 
         try:
-            return pack((found, result))
+            return pack(weights, (found, result))
         except Exception as error:
             if not packs(result):
                 raise pickle.PicklingError(
@@ -323,10 +347,10 @@ class Changes:
                     final and is_users_class(owner) and not hasattr(owner, "__getitem__")
                 ):  # a dataset opens its own files
                     self.left_behind += [f"`{owner.__name__}.{name}`" for name in lost]
-        kept = [u for u in found if u[0] not in (updates.set_contents, updates.set_state) or packs(u)]
+        kept = [u for u in found if u[0] not in (updates.set_contents, updates.set_state, setattr) or packs(u)]
         if final and len(kept) < len(found):
             self.left_behind.append("something that was put in a list, a dictionary or a data frame")
-        return pack((kept, result))
+        return pack(weights, (kept, result))
 
 
 @dataclass
@@ -347,6 +371,9 @@ class _Answer(Packer):
 
     def is_copied(self, storage: torch.UntypedStorage) -> bool:
         return storage.data_ptr() not in self._passing
+
+    def is_held(self, obj: object) -> bool:
+        return id(obj) in self.index
 
     def on_host(self, t: Tensor) -> Tensor:
         return t if t.is_cpu else self.fetch(t)

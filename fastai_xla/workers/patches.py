@@ -26,7 +26,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fastai_xla.util.objects import FRAMEWORKS, OURS, is_users_module, package_of
+from fastai_xla.util.objects import FRAMEWORKS, OURS, is_compiled, is_users_module, package_of
 from fastai_xla.util.pickling import unpacker
 from fastai_xla.util.snapshots import Kind, is_dispatcher, kind_of
 from fastai_xla.workers.modules import CodePacker, is_named, is_users_function
@@ -87,7 +87,9 @@ def _module_of(part: object) -> str:
 def _is_users(part: object) -> bool:
     if not isinstance(part, type):
         return is_users_function(part)
-    return part.__module__ == "__main__" or is_users_module(sys.modules.get(part.__module__))
+    return part.__module__ == "__main__" or (
+        is_users_module(sys.modules.get(part.__module__)) and not is_compiled(part)
+    )
 
 
 def _is_runtimes(part: object) -> bool:

@@ -30,7 +30,7 @@ from typing import Any
 import torch
 from fastcore.basics import defaults
 
-from fastai_xla.util import seeds
+from fastai_xla.util import left_out, seeds
 from fastai_xla.util.objects import ATOMS
 from fastai_xla.workers import modules
 from fastai_xla.workers.patches import Patcher, Patches
@@ -72,6 +72,8 @@ class Surroundings:
     cells: dict[str, Any]  # their source, for tracebacks
     ignored: list[Any]  # warnings
     random: seeds.RandomState
+    next_hook_number: int
+    hooked_optimizers: set[str]
 
     @classmethod
     def here(cls, environ: dict[str, str]) -> "Surroundings":
@@ -86,6 +88,8 @@ class Surroundings:
             {name: entry for name, entry in list(linecache.cache.items()) if len(entry) == 4 and entry[1] is None},
             [f for f in warnings.filters if f[0] == "ignore" and f[2].__module__ == "builtins"],
             seeds.get_state(),
+            left_out.next_hook_number(),
+            left_out.hooked_optimizers(),
         )
 
 # %% ../../nbs/workers/surroundings.ipynb #0227f376
@@ -106,7 +110,7 @@ class Process:
         self.call: int | None = None
         self._precision, self._set_precision = "default", set_precision
         self._modules, self._undo = set(sys.modules), ExitStack()
-        self._patcher = Patcher()
+        self._patcher, self._hooked_optimizers = Patcher(), set[str]()
 
     def enter(self, call: int, around: Surroundings, first_environ: dict[str, str]) -> None:
         "Prepare for `call`, unless another replica of this process has."
@@ -131,6 +135,9 @@ class Process:
         if around.precision != self._precision:  # otherwise it stays as a function given to `xla_run` may have set it
             self._precision = around.precision
             self._set_precision(around.precision)
+        left_out.number_hooks_from(around.next_hook_number)
+        left_out.unhook_optimizers(but=around.hooked_optimizers)
+        self._hooked_optimizers = around.hooked_optimizers
         linecache.cache.update(around.cells)
         self._undo.enter_context(warnings.catch_warnings())
         warnings.filters[:0] = around.ignored  # type: ignore[index]
@@ -144,6 +151,7 @@ class Process:
         "Apply the calling replica's `patches`, and its copies of the user's modules."
         modules.install_copies()
         self._patcher.apply(patches)
+        left_out.hook_optimizers(self._hooked_optimizers)  # the call has imported their modules by now
 
 
 def _put_environ(environ: dict[str, str]) -> None:
