@@ -48,6 +48,7 @@ Modules:
 - `fastai_xla.overrides.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
 - `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
+- `fastai_xla.overrides.comparisons`: Answer `torch.equal`, `allclose` and `in` with an ordinary read.
 - `fastai_xla.overrides.copies`: Copy where PyTorch copies, and into a buffer of its own.
 - `fastai_xla.overrides.distances`: Norms of order 0 and infinity, and what is built on them.
 - `fastai_xla.overrides.draws`: Dropout and coin tosses at the rate that was asked for.
@@ -61,6 +62,7 @@ Modules:
 - `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.overrides.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
 - `fastai_xla.overrides.mixing_elsewhere`: Find where a model or a callback makes the loss other than a mean over the batch's items.
+- `fastai_xla.overrides.moves`: Keep a weight the same object, wherever it goes.
 - `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
 - `fastai_xla.overrides.pooling`: The options of pooling that XLA gets wrong.
 - `fastai_xla.overrides.pretrained`: `save_pretrained` for a model that is on the device.
@@ -103,7 +105,6 @@ Modules:
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
 - `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
 - `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
-- `fastai_xla.train.moves`: Keep a weight the same object, wherever it goes.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.

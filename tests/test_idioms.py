@@ -332,6 +332,44 @@ def test_a_model_that_goes_to_the_cpu_and_back(cores, event):
     assert report.replayed > report.steps / 2, report
 
 
+@on(1, 2)
+@pytest.mark.parametrize("event", ["after_backward", "after_batch", "after_epoch"])
+def test_data_that_goes_to_the_cpu_and_back(cores, event):
+    def visit(cb):
+        if event == "after_epoch" or cb.iter % 9 == 7:
+            device = cb.weight.device
+            cb.weight.data = cb.weight.data.cpu()
+            cb.weight.detach().numpy()[0] *= 0.5
+            cb.weight.data = cb.weight.data.to(device)
+
+    report = compare(cores, partial(Training, **{event: visit}), epochs=2)
+    assert report.replayed > report.steps / 2, report
+
+
+@on(1)
+@pytest.mark.parametrize("shape", [(), (16,)], ids=str)
+def test_a_cpu_tensor_that_is_given_data_on_the_device(cores, shape):
+    def after_step(cb):
+        cb.seen.append(t := torch.zeros(shape))
+        t.data = cb.weight.data.sum(1).sum_to_size(shape)
+
+    compare(cores, partial(Training, after_step=after_step))
+
+
+@on(1)
+@pytest.mark.parametrize("whole", [True, False], ids=["model", "data"])
+def test_a_move_between_the_forward_and_the_backward_pass_is_refused(cores, whole):
+    def after_loss(cb):
+        for device in ("cpu", cb.weight.device):
+            if whole:
+                cb.model.to(device)
+            else:
+                cb.weight.data = cb.weight.data.to(device)
+
+    with pytest.raises(RuntimeError, match="would get no gradient"):
+        learner(cbs=Training(after_loss=after_loss)).xla_fit(1, num_cores=cores)
+
+
 def test_a_view_of_a_weight_that_core_0_has_sent_to_the_notebook(cores):
     class Follows(Training):
         def before_fit(self):

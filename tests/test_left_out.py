@@ -81,6 +81,44 @@ def test_an_optimizers_own_attributes_and_hooks(cores, made_in_the_notebook):
     assert_close(learn.opt.opt.anchor, plain.opt.opt.anchor, **WEIGHTS)
 
 
+class Wrapper(torch.optim.Optimizer):
+    "As the Lookaheads that people copy, it has too short a `__getstate__` for its own pickle to load."
+
+    def __init__(self, params, lr):
+        self.inner = torch.optim.SGD(params, lr, momentum=0.9)
+        self.defaults, self.count = self.inner.defaults, 0
+        self.state = {p: dict(slow=p.detach().clone()) for group in self.param_groups for p in group["params"]}
+
+    def __getstate__(self):
+        return dict(state=self.state, inner=self.inner)
+
+    @property
+    def param_groups(self):
+        return self.inner.param_groups
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self, closure=None):
+        self.inner.step()
+        self.count += 1
+        for p, state in self.state.items() if self.count % 5 == 0 else ():
+            p.data.copy_(state["slow"].lerp_(p.data, 0.5))
+
+
+@pytest.mark.parametrize("made_in_the_notebook", [True, False])
+def test_an_optimizer_that_wraps_another(cores, made_in_the_notebook):
+    def make(cores):
+        (learn := learner(cores, opt_func=partial(OptimWrapper, opt=Wrapper))).between = noop
+        if made_in_the_notebook:
+            learn.create_opt()
+        return learn
+
+    plain, learn = fit_twice(cores, make)
+    assert learn.opt.opt.count == 12
+    assert_close(list(learn.opt.opt.inner.state.values()), list(plain.opt.opt.inner.state.values()), **WEIGHTS)
+
+
 @on(1, 2)
 def test_a_step_hook_runs_as_often_as_in_the_notebook(cores, monkeypatch):
     "The first `SGD` that a process makes adds the hooks to `SGD.step`, so from then on a subclass runs them twice."

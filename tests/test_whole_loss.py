@@ -124,7 +124,7 @@ def test_beside_a_callback_that_reads_the_loss(cores, event):
     _, report = fit_both(cores, lambda: dice, cbs=reader)
     if event == "after_loss":
         assert report.traced_because[0].startswith(f"`item` at {__file__}")
-        assert "(move that to `after_batch`)" in report.traced_because[0] and "`.detach()`" not in str(report)
+        assert "or read it in `after_batch`)" in report.traced_because[0] and "`.detach()`" not in str(report)
     assert report.replayed == (4 if event == "after_batch" else 0)
 
 

@@ -33,9 +33,17 @@ Keywords = Mapping[str, Any]
 
 # %% ../../nbs/backend/reads.ipynb #87838e5c
 TORCH = os.path.dirname(torch.__file__)  # a prefix of torch_xla's directory too
+CASTS = ("to", "type")  # reads, if they ask for the CPU
 READS = frozenset(
-    "item tolist numpy cpu to __array__ __bool__ __float__ __format__ __index__ __int__ __repr__".split()  # noqa: SIM905
-)
+    "item tolist numpy cpu __array__ __bool__ __float__ __format__ __index__ __int__ __repr__".split()  # noqa: SIM905
+).union(CASTS)
+# What `Tensor.type` takes: classes such as `torch.LongTensor`, and their names.
+_TYPES: list[Any] = [cls for cls in torch._tensor_classes if cls.__module__ == "torch"]
+_DEVICE_OF_TYPE = {
+    key: kind
+    for cls in _TYPES
+    for key, kind in ((cls, "cpu"), (f"torch.{cls.__name__}", "cpu"), (f"torch.xla.{cls.__name__}", "xla"))
+}
 
 
 def name_of(func: Function) -> str:
@@ -47,7 +55,9 @@ def name_of(func: Function) -> str:
 def names_device(value: object, kind: str) -> bool:
     "Whether the argument `value` asks for that `kind` of device."
     if isinstance(value, str):
-        return value.partition(":")[0] == kind
+        return _DEVICE_OF_TYPE.get(value, value.partition(":")[0]) == kind
+    if isinstance(value, type):
+        return _DEVICE_OF_TYPE.get(value) == kind
     return isinstance(value, torch.device) and value.type == kind
 
 
@@ -56,7 +66,7 @@ def is_read(func: Function, args: Arguments, kwargs: Keywords) -> bool:
     if (name := getattr(func, "__name__", "")) not in READS or args[0].is_cpu:
         return False
     places = (*args[1:], *kwargs.values())
-    return name != "to" or any(names_device(p, "cpu") or (isinstance(p, Tensor) and p.is_cpu) for p in places)
+    return name not in CASTS or any(names_device(p, "cpu") or (isinstance(p, Tensor) and p.is_cpu) for p in places)
 
 
 def users_line() -> str:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, is_read, name_of, users_line
+from fastai_xla.backend.reads import CASTS, READS, Arguments, Function, Keywords, is_read, name_of, users_line
 from fastai_xla.util import trees
 
 # %% ../../nbs/overrides/mixing.ipynb #edeef1ff
@@ -107,7 +107,8 @@ class Mixing(TorchFunctionMode):
         self.items, self.reduction = items, reduction
         self.writes = False  # it has changed in place a tensor that was there before
         self.partial = False  # it has used values of this core's items that are not rows of `inputs`
-        self._read: str | None = None
+        self._read: str | None = None  # where rows became numbers or an array, which cannot be followed
+        self._to_host: str | None = None  # where they became a CPU tensor, which can
         self._held = trees.tensors(inputs)  # so that no `id` is used twice
         self._older = set(map(id, self._held))  # with their views
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
@@ -131,14 +132,17 @@ class Mixing(TorchFunctionMode):
     def _see(self, func: Function, args: Arguments, kwargs: Keywords, result: object) -> None:
         called = name_of(func)
         name, outputs = called.strip("_"), outputs_of(called, args, result)
-        read = bool(args) and isinstance(args[0], Tensor) and is_read(func, args, kwargs)
+        read = called in READS and (is_read(func, args, kwargs) or (called not in CASTS and not outputs))
         if not outputs and not read:
             return
         given = sources_of(name, args, kwargs)
         for t in given:
             self._meet(t)
         if read and name != "bool" and self._kinds.get(id(args[0])) not in (None, MEAN):
-            self._read = self._read or f"`{called}` at {users_line()}"
+            if outputs:
+                self._to_host = self._to_host or f"`{called}` at {users_line()}"
+            else:
+                self._read = self._read or f"`{called}` at {users_line()}"
         if given and id(given[0]) in self._older:
             in_place = called in IN_PLACE or (called.endswith("_") and not called.endswith("__"))
             self.writes |= in_place or bool(kwargs.get("inplace"))
@@ -151,6 +155,8 @@ class Mixing(TorchFunctionMode):
     def _meet(self, t: Tensor) -> None:
         self.partial |= id(t) in self._odd
         if id(t) not in self._kinds:  # a weight, say, or an activation that the model has kept
+            if t.is_cpu:  # `torch.LongTensor(rows)` is no call that a mode sees
+                self._read = self._read or self._to_host
             of_items = has_a_row_each(t, self.items)
             self.partial |= of_items
             self._held.append(t)

@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/overrides/replacing.ipynb #816486fb
 def _involves_device(args: Arguments, kwargs: Keywords) -> bool:
-    return names_device(kwargs.get("device"), "xla") or not all(t.is_cpu for t in trees.tensors((args, kwargs)))
+    named = any(names_device(x, "xla") for x in (*args, *kwargs.values()))
+    return named or not all(t.is_cpu for t in trees.tensors((args, kwargs)))
 
 
 class Replacing(TorchFunctionMode):

@@ -134,4 +134,6 @@ def _blank(argument: object) -> object:
 
 
 def _on_cpu(argument: object) -> object:
-    return "cpu" if names_device(argument, "xla") else argument
+    if not names_device(argument, "xla"):
+        return argument
+    return str(argument).replace(".xla", "") if str(argument).endswith("Tensor") else "cpu"

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, names_device, users_line
-from fastai_xla.replay import numbers
+from fastai_xla.replay import arguments, numbers
 from fastai_xla.replay.tape import VALUES
 from fastai_xla.util import trees
 
@@ -35,11 +35,11 @@ class LaterReasons:
     def see(self, func: Function, args: Arguments, kwargs: Keywords) -> None:
         if func in numbers.OPERANDS:
             _, args, kwargs = numbers.take_out(func, args, kwargs)
-        leaves = list(trees.leaves((args, kwargs)))
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            leaves = list(trees.leaves((arguments.with_index_tensors(func, args) or args, kwargs)))
             tensors = [x for x in leaves if isinstance(x, Tensor) and not x.is_cpu]
             shapes = [t.shape for t in tensors]
-        if func in (torch.tensor, torch.as_tensor) or not (tensors or any(names_device(x, "xla") for x in leaves)):
+        if func in arguments.FROM_DATA or not (tensors or any(names_device(x, "xla") for x in leaves)):
             return
         if func is Tensor.register_hook:
             self._hooks[f"`register_hook` is given a function at {users_line()}"] = None

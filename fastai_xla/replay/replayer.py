@@ -32,7 +32,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, name_of, names_device, users_line
+from fastai_xla.backend.reads import (
+    CASTS,
+    READS,
+    Arguments,
+    Function,
+    Keywords,
+    is_read,
+    name_of,
+    names_device,
+    users_line,
+)
 from fastai_xla.replay import arguments, numbers, unseen
 from fastai_xla.replay.bundles import Bundle
 from fastai_xla.replay.graph import Graph, GraphBuilder
@@ -255,10 +265,10 @@ class Replayer(TorchFunctionMode):
                 step.replayed = self.live.needs_sync = False
                 replica.run_trace()
 
-    def stop_early(self, who: str) -> None:
+    def stop_early(self, who: str, remedy: str = "move that to `after_batch`") -> None:
         "A replayed graph leaves no history behind, so it cannot end between the forward and the backward pass."
         if self.before_backward and self._progress.tape:
-            self.give_up(f"{who} between a collective and the backward pass (move that to `after_batch`)")
+            self.give_up(f"{who} between a collective and the backward pass ({remedy})")
 
     def flush(self) -> None:
         "Run the step so far, and go on with another graph."
@@ -447,8 +457,10 @@ class Replayer(TorchFunctionMode):
         unusual, tape.unusual = tape.unusual, []
         if func is not _fed and not involves_device(key[1]):
             return func(*args, **kwargs)
-        if func in (torch.tensor, torch.as_tensor) and all(t.is_cpu for t in trees.tensors(args)):
-            return self._from_host(func(*args, **{**kwargs, "device": "cpu"}))
+        if (value := arguments.made_on_host(func, args, kwargs)) is not None:
+            return self._from_host(value)
+        if indexed := arguments.with_index_tensors(func, args):
+            return self._call(func, indexed, kwargs)
         if unusual:
             args, kwargs = arguments.with_inputs(name_of(func), args, kwargs, self._from_host)
             tape.describe_all((*args, *kwargs.values()))
@@ -540,7 +552,10 @@ class Replayer(TorchFunctionMode):
         step, t = self._progress, args[0]
         value = step.current_copies().value(t)
         if value is None and self.replica.pending:
-            self.stop_early(f"`{name_of(func)}` at {users_line()} reads a value")
+            self.stop_early(
+                f"`{name_of(func)}` at {users_line()} reads a value",
+                "keep it on the device, or read it in `after_batch`",
+            )
             self.replica.flush()
         if value is None and step.tape:
             try:
@@ -554,7 +569,11 @@ class Replayer(TorchFunctionMode):
 
     def _read_on_tape(self, tape: Tape, func: Function, t: Tensor) -> Tensor:
         step = self._progress
-        if func.__name__ in ("cpu", "to") and torch.is_grad_enabled() and self._on_tape(tape, _requires_grad, (t,), {}):
+        if (
+            func.__name__ in ("cpu", *CASTS)
+            and torch.is_grad_enabled()
+            and self._on_tape(tape, _requires_grad, (t,), {})
+        ):
             raise Unreplayable("takes a tensor that needs its gradient to the host")
         if sum(node.key[0] is _read for node in tape.path) == MOST_READS:
             raise Unreplayable("is one of many reads of a tensor's value on the host")

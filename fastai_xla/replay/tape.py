@@ -22,6 +22,7 @@ import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum
 from operator import attrgetter
 from typing import Any
 
@@ -119,7 +120,7 @@ SLOTS = _Slots()
 VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
 STRAYS = object()
-_OTHER_VALUES = np.generic, type
+_OTHER_VALUES = np.generic, type, complex, Enum
 (_UNHELD,) = map(sys.getrefcount, [object()])
 
 

@@ -27,11 +27,11 @@ from fastai_xla.overrides import optimizers
 from fastai_xla.overrides.checkpointing import hook_checkpoint
 from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.overrides.losses import unmixed
+from fastai_xla.overrides.moves import hook_moves, swap_in
 from fastai_xla.overrides.optimizers import OPTIMIZERS
 from fastai_xla.overrides.pretrained import save_through
 from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.overrides.transformers import prepare_transformers
-from fastai_xla.train.moves import hook_moves, swap_in
 from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
 from fastai_xla.util.left_out import own_attributes

@@ -32,6 +32,7 @@ from fastai_xla.backend.reads import Arguments, Function, Keywords, users_line
 from fastai_xla.data.transfer import Batch
 from fastai_xla.options import Options
 from fastai_xla.overrides import losses, optimizers, stock
+from fastai_xla.overrides.comparisons import COMPARISONS
 from fastai_xla.overrides.metrics import StepResult, Tally
 from fastai_xla.overrides.mixing_elsewhere import SUM, Kind, MixingElsewhere
 from fastai_xla.overrides.replacing import replacements
@@ -85,7 +86,7 @@ class Step:
         self.placement = Placement(learn, replica)
         self.gradients = Gradients(learn, self.replayer, self.placement.zeroed)
         self.events = Events(learn, self, self.placement, options.master_cbs, self.gradients.rewrites)
-        self._always = UNROLLED | BRANCHES | self.gradients.rewrites  # the rewrites of every step
+        self._always = UNROLLED | BRANCHES | COMPARISONS | self.gradients.rewrites  # the rewrites of every step
         self.whole_loss = WholeLoss(learn, self.replayer, self._always)
         self.tally: Tally | None = None  # of the pass under way
         self.keeps_host_batch = False  # no callback changes the batch, so the host's copy is the one to keep

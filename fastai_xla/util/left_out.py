@@ -21,6 +21,9 @@ from torch.optim import optimizer
 from torch.utils.hooks import RemovableHandle
 
 # %% ../../nbs/util/left_out.ipynb #85ee87fe
+_PICKLING = ("__getstate__", "__setstate__")
+
+
 def gradient_hooks(weights: Iterable[Tensor]) -> list[tuple[Tensor, str, dict[int, Any]]]:
     "Each dictionary of hooks, with its weight and its name. Setting that attribute registers them."
     found = (
@@ -30,8 +33,14 @@ def gradient_hooks(weights: Iterable[Tensor]) -> list[tuple[Tensor, str, dict[in
 
 
 def is_cut_short(obj: object) -> bool:
-    "Whether `obj` is an optimizer whose pickle would have only its state, groups and defaults."
-    return isinstance(obj, torch.optim.Optimizer) and type(obj).__getstate__ is torch.optim.Optimizer.__getstate__
+    "Whether `obj` is an optimizer that does not see to its own pickle, which then has only some of its attributes."
+    base = torch.optim.Optimizer
+    return isinstance(obj, base) and any(getattr(type(obj), f) is getattr(base, f) for f in _PICKLING)
+
+
+def usual_attributes(opt: object) -> dict[str, Any]:
+    "Those that any of PyTorch's optimizers has. A wrapper may have properties in their place."
+    return {name: vars(opt)[name] for name in ("defaults", "state", "param_groups") if name in vars(opt)}
 
 
 def step_hooks(opt: object) -> dict[str, Any]:
@@ -42,7 +51,7 @@ def own_attributes(opt: Any) -> dict[str, Any]:
     "What a subclass or its user has added to `opt`, if it `is_cut_short`."
     if not is_cut_short(opt):
         return {}
-    others = {*opt.__getstate__(), *step_hooks(opt)}
+    others = {*usual_attributes(opt), *step_hooks(opt)}
     added = {name: value for name, value in vars(opt).items() if name not in others}
     # A scheduler wraps `step`, only to warn of calls in the wrong order.
     return {name: value for name, value in added.items() if not hasattr(value, "_wrapped_by_lr_sched")}

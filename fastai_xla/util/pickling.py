@@ -169,7 +169,8 @@ class Packer(cloudpickle.Pickler):
 
     def _reduce_optimizer(self, opt: Any) -> Any:
         make, arguments, state, *rest = opt.__reduce_ex__(5)
-        return make, arguments, state | left_out.step_hooks(opt) | self.attributes_to_send(opt), *rest
+        others = left_out.usual_attributes(opt) | left_out.step_hooks(opt) | self.attributes_to_send(opt)
+        return make, arguments, state | others, *rest
 
     def attributes_to_send(self, opt: Any) -> dict[str, Any]:
         known = (opt, *(p for group in opt.param_groups for p in group["params"]))

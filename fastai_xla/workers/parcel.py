@@ -294,7 +294,8 @@ class Changes:
                     values |= {name: compact(values[name]) for name in ("losses", "lrs", "hps") if name in values}
                 found.append([updates.set_attributes, obj, values, list(before.keys() - now.keys() - skipped)])
         for opt in self._optimizers:
-            names = {"state", "param_groups"} if isinstance(opt, torch.optim.Optimizer) else set(vars(opt)) - {"cbs"}
+            is_pytorchs = isinstance(opt, torch.optim.Optimizer)
+            names = vars(opt).keys() & {"state", "param_groups"} if is_pytorchs else vars(opt).keys() - {"cbs"}
             values = {name: vars(opt)[name] for name in names} | own_attributes(opt)
             found.append([updates.set_attributes, opt, values, []])
         if final:
