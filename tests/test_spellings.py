@@ -168,3 +168,51 @@ def test_the_name_of_a_type_on_the_device_outside_a_step(cores):
         cb.learn.pred = cb.pred * cb.scale
 
     both(cores, "fit", 1, make=lambda cores: learner(cores, cbs=Callback(before_fit=before_fit, after_pred=after_pred)))
+
+
+def masked(x, mask):
+    (x := x.clone())[mask] = 0
+    return x
+
+
+def of_numbers(x, y, i):
+    "Each takes a number or a mask that changes at every step. Sixteenths make ties, with `x` and with its bounds."
+    n, drawn = i / 16, np.random.RandomState(i).rand(*x.shape) > 0.7
+    return [
+        *(compare(t, n) for compare in (operator.gt, operator.ge, torch.lt, Tensor.le) for t in (x, x.bfloat16())),
+        x.bfloat16() >= n + 1e-4,
+        *(x.clamp(-n, n), x.clip(max=n), torch.clamp(x, n, 0.5), x.clone().clamp_(min=n), x.bfloat16().clamp(n, 1)),
+        *(x.masked_fill(x > 0.5, n), x.bfloat16().masked_fill(x > 0.5, n), x.clone().masked_fill_(x > 0.5, -i)),
+        *((x > 0.5) * n, F.one_hot(y, 10) * (1 - n) + n, n - y, y / (1 + n), (1 + n) / (y + 1), y.sum() * n, y + n),
+        *(x * np.float32(n), x / np.int64(i + 1), torch.multiply(x, n), x.subtract(x, alpha=n), x.divide(1 + n)),
+        *(masked(x, drawn), masked(x, torch.from_numpy(drawn)), masked(x, (slice(None), drawn[0]))),
+    ]
+
+
+@on(1)
+def test_numbers_and_masks_that_change(cores):
+    class Scheduled(Callback):
+        run_valid = False
+
+        def before_fit(self):
+            self.seen = []
+
+        def after_loss(self):
+            x = self.x.clone().requires_grad_()
+            results = of_numbers(x, self.y, self.iter)
+            (grad,) = torch.autograd.grad(sum(t.float().sum() for t in results if t.requires_grad), x)
+            self.seen.append([t.detach() for t in (*results, grad)])
+
+    theirs, ours = made = Scheduled(), Scheduled()
+    each = iter(made)
+    assert_replayed(both(cores, "fit", 1, make=lambda cores: learner(cores, dls=LONG, cbs=next(each))).xla_report())
+    assert_close(ours.seen, theirs.seen)
+
+
+@on(1)
+def test_integers_stay_integers(cores):
+    def after_pred(cb):
+        n = np.int64(cb.iter) if cb.iter % 2 else cb.iter / 2
+        cb.learn.pred = cb.pred * (2 if (cb.y * n).is_floating_point() else 1) + (cb.y + n)[:, None] % 3
+
+    both(cores, "fit", 1, make=lambda cores: learner(cores, cbs=Callback(after_pred=after_pred), opt_func=SGD))

@@ -65,6 +65,7 @@ def with_inputs(
     changes_first = name in (*INDEXES, "data") or (name.endswith("_") and not name.startswith("__r"))
     if args and isinstance(args[0], Tensor) and args[0].is_cpu and changes_first:
         raise Unreplayable("works on a CPU tensor with one on the device")
+    sets_a_number = name == "__setitem__" and isinstance(args[2], int | float)  # which needs no indices of a mask
 
     def fed(x: object) -> object:
         if isinstance(x, tuple | list) and type(x) in (tuple, list):
@@ -72,7 +73,7 @@ def with_inputs(
         t = torch.tensor(x) if isinstance(x, np.ndarray) else x
         if not isinstance(t, Tensor) or not t.is_cpu or t.requires_grad:
             return x
-        is_taken = name in MOVES or (name in INDEXES and t.dtype != torch.bool)
+        is_taken = name in MOVES or (name in INDEXES and (t.dtype != torch.bool or sets_a_number))
         return feed(t) if is_taken or not t.ndim or not t.numel() else x
 
     return tuple(map(fed, args)), {key: fed(value) for key, value in kwargs.items()}
