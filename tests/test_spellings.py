@@ -216,3 +216,21 @@ def test_integers_stay_integers(cores):
         cb.learn.pred = cb.pred * (2 if (cb.y * n).is_floating_point() else 1) + (cb.y + n)[:, None] % 3
 
     both(cores, "fit", 1, make=lambda cores: learner(cores, cbs=Callback(after_pred=after_pred), opt_func=SGD))
+
+
+@on(1, 2)
+def test_a_cpu_scalar_that_stands_for_a_number(cores):
+    def layer(x):
+        three, half = torch.tensor(3), torch.tensor(0.5)
+        (x := x.clone())[:, three].mul_(2)  # a view, as for a number
+        x[:, np.array(2)].mul_(3)
+        x[:, three + 1 : three * 2] = half
+        x = x.view(-1, torch.prod(torch.tensor(x.shape[1:])))
+        x = torch.cat(x.split([three, 16 - three], 1)[::-1], 1)
+        x = F.leaky_relu(F.pad(x, (three, -3)), negative_slope=half) * half + x.topk(three).values.sum(1, keepdim=True)
+        x = torch.stack([x[:, i] for i in torch.arange(16)], 1)
+        return x * torch.arange(three, device=x.device).sum() * torch.ones_like(half, device=x.device)
+
+    make = partial(learner, model=lambda: mlp(Lambda(layer)), dls=LONG, opt_func=SGD)
+    assert_replayed(report := both(cores, "fit", 1, make=make).xla_report())
+    assert not report.reads, report

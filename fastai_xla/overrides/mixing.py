@@ -43,19 +43,20 @@ LINEAR |= names("half expand requires_grad")
 FACTORS, QUOTIENTS = names("mul rmul imul"), names("div truediv idiv itruediv")
 
 
-def _schemas(name: str) -> Iterator[Any]:
+def schemas(name: str) -> Iterator[Any]:
+    "Of each form of PyTorch's operation `name`."
     packet = getattr(torch.ops.aten, name, None)
     return (getattr(packet, overload)._schema for overload in getattr(packet, "overloads", list)())
 
 
 @functools.cache
 def _places_of_dims(name: str) -> set[int]:
-    return {i for schema in _schemas(name) for i, argument in enumerate(schema.arguments) if argument.name in DIMS}
+    return {i for schema in schemas(name) for i, argument in enumerate(schema.arguments) if argument.name in DIMS}
 
 
 @functools.cache
 def _may_alias(name: str) -> bool:
-    aliases = [result.alias_info for schema in _schemas(name) for result in schema.returns]
+    aliases = [result.alias_info for schema in schemas(name) for result in schema.returns]
     return name in ALIASES or any(alias and not alias.is_write for alias in aliases)  # any `out` is an alias too
 
 
