@@ -20,6 +20,7 @@ from fastai_xla.all import *
 
 x = torch.ones(1, requires_grad=True)
 loss, mask, attention_mask = torch.rand(4), torch.rand(4) >= 0, torch.ones(2, 4)
+pred, y, i = torch.rand(4, 3), torch.tensor([0, 2, 1, 2]), 0
 """
 
 
