@@ -1476,6 +1476,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                                    'fastai_xla/overrides/mixing_elsewhere.py'),
                                                        'fastai_xla.overrides.mixing_elsewhere.MixingElsewhere._kind': ( 'overrides/mixing_elsewhere.html#mixingelsewhere._kind',
                                                                                                                         'fastai_xla/overrides/mixing_elsewhere.py'),
+                                                       'fastai_xla.overrides.mixing_elsewhere.MixingElsewhere._note_tokens': ( 'overrides/mixing_elsewhere.html#mixingelsewhere._note_tokens',
+                                                                                                                               'fastai_xla/overrides/mixing_elsewhere.py'),
                                                        'fastai_xla.overrides.mixing_elsewhere.MixingElsewhere._of_rows': ( 'overrides/mixing_elsewhere.html#mixingelsewhere._of_rows',
                                                                                                                            'fastai_xla/overrides/mixing_elsewhere.py'),
                                                        'fastai_xla.overrides.mixing_elsewhere.MixingElsewhere._pairs': ( 'overrides/mixing_elsewhere.html#mixingelsewhere._pairs',

@@ -95,6 +95,21 @@ def test_the_loss_that_a_transformer_computes(name, items):
     assert bool(found_in(lambda: model(**batch).loss, batch, items)) == mixes
 
 
+@pytest.mark.parametrize("items", [1, 3, 4])
+@pytest.mark.parametrize("layers", [1, 2])
+def test_a_balance_over_tokens_with_as_many_experts_as_items(layers, items):
+    x, router = torch.randn(items, 5, 7), nn.Linear(7, 4)
+
+    def balance():
+        shares = torch.cat([router(x.view(-1, 7)).softmax(-1) for _ in range(layers)]).mean(0)
+        return shares.square().sum()
+
+    def of_each_item():
+        return router(x.view(-1, 7)).view(items, 5, 4)[..., 0].t().sum(0).square().mean()
+
+    assert found_in(balance, x, items) and not found_in(of_each_item, x, items)
+
+
 @pytest.mark.parametrize("boxes, mixes", [([1, 3, 2, 1], True), ([2, 2, 2, 2], False)])
 def test_a_detector_that_divides_by_the_number_of_boxes(boxes, mixes):
     model = hf.YolosForObjectDetection(hf.YolosConfig(**IMAGE | dict(image_size=[8, 8]), num_detection_tokens=5))

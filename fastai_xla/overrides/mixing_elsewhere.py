@@ -58,6 +58,7 @@ class MixingElsewhere(TorchFunctionMode):
         # Weak, because a tensor that is held becomes an output of the graph.
         self._kinds: Any = WeakIdKeyDictionary([(t, ROWS) for t in trees.tensors(batch)])  # type: ignore[no-untyped-call]
         self._chosen: set[int] = set()  # numbers of entries that masks and indices have selected
+        self._tokens: set[int] = set()  # numbers of rows, where the items' tokens have been laid end to end
         self._trusts = False
 
     @contextmanager
@@ -123,6 +124,7 @@ class MixingElsewhere(TorchFunctionMode):
         self, name: str, args: Arguments, kwargs: Keywords, given: list[Tensor], out: Tensor
     ) -> Kind | str | None:
         t, items = given[0], self.items
+        self._note_tokens(name, t, out)
         if self._chooses(name, args, kwargs, given, out):
             self._chosen.update(n for n in out.shape[:1] if n % items)
         elif name in PARTS:
@@ -157,8 +159,16 @@ class MixingElsewhere(TorchFunctionMode):
         several = isinstance(index, Tensor) and index.ndim == 1 and len(index) > 1
         return several and of_items and is_along_items(name, t.ndim, args, kwargs)
 
+    def _note_tokens(self, name: str, t: Tensor, out: Tensor) -> None:
+        if out.ndim == 2 and len(out) > self.items and t.shape[-1:] == out.shape[1:]:
+            flattens = name in mixing.RESHAPES and t.ndim > 2 and self.items in t.shape[:2]
+            if flattens or (name == "cat" and len(t) in self._tokens):  # as of a router's logits, layer after layer
+                self._tokens.add(len(out))
+
     def _has_items_first(self, t: Tensor) -> bool:
         "Whether the first dimension is that of the items, or of their tokens in a row."
+        if t.ndim == 2 and len(t) in self._tokens and t.shape[1] > 1:
+            return True
         tokens = t.ndim < 3 and self.items > 1 and not len(t) % self.items
         stacked = t.ndim == 3 and not t.shape[1] % self.items  # as the experts' outputs for all tokens are
         return (tokens or len(t) == self.items) and not stacked and self.items not in t.shape[1:]
