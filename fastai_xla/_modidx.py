@@ -184,6 +184,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'fastai_xla.backend.reads.ReadDetector.run': ( 'backend/reads.html#readdetector.run',
                                                                                          'fastai_xla/backend/reads.py'),
                                           'fastai_xla.backend.reads._option': ('backend/reads.html#_option', 'fastai_xla/backend/reads.py'),
+                                          'fastai_xla.backend.reads.is_in_place': ( 'backend/reads.html#is_in_place',
+                                                                                    'fastai_xla/backend/reads.py'),
                                           'fastai_xla.backend.reads.is_read': ('backend/reads.html#is_read', 'fastai_xla/backend/reads.py'),
                                           'fastai_xla.backend.reads.name_of': ('backend/reads.html#name_of', 'fastai_xla/backend/reads.py'),
                                           'fastai_xla.backend.reads.names_device': ( 'backend/reads.html#names_device',

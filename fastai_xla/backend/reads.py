@@ -52,6 +52,11 @@ def name_of(func: Function) -> str:
     return getattr(getattr(func, "__self__", None), "__name__", name) if name in ("__get__", "__set__") else name
 
 
+def is_in_place(name: str) -> bool:
+    "Whether `name` is of PyTorch's form for a change in place, as `add_` is."
+    return name.endswith("_") and not name.endswith("__")
+
+
 def names_device(value: object, kind: str) -> bool:
     "Whether the argument `value` asks for that `kind` of device."
     if isinstance(value, str):

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.private import Graphs, in_own_type
-from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of
+from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of
 from fastai_xla.util import trees
 from fastai_xla.util.objects import live_tensors
 
@@ -61,7 +61,7 @@ class Wiring:
         with _own_calls():
             taken = self._number(_values(tensors))
         result = make(*args, **kwargs)
-        changes = result is None or (name.endswith("_") and not name.endswith("__"))
+        changes = result is None or is_in_place(name)
         with _own_calls():
             for value in (values := _values(tensors if changes else trees.tensors(result))):
                 in_own_type(value)

@@ -21,7 +21,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import CASTS, READS, Arguments, Function, Keywords, is_read, name_of, users_line
+from fastai_xla.backend.reads import (
+    CASTS,
+    READS,
+    Arguments,
+    Function,
+    Keywords,
+    is_in_place,
+    is_read,
+    name_of,
+    users_line,
+)
 from fastai_xla.util import trees
 
 # %% ../../nbs/overrides/mixing.ipynb #edeef1ff
@@ -145,8 +155,7 @@ class Mixing(TorchFunctionMode):
             else:
                 self._read = self._read or f"`{called}` at {users_line()}"
         if given and id(given[0]) in self._older:
-            in_place = called in IN_PLACE or (called.endswith("_") and not called.endswith("__"))
-            self.writes |= in_place or bool(kwargs.get("inplace"))
+            self.writes |= called in IN_PLACE or is_in_place(called) or bool(kwargs.get("inplace"))
             self._older.update(map(id, outputs) if _may_alias(name) else ())
         followed = [t for t in given if self._kinds.get(id(t))]
         kind = self._kind(name, args, kwargs, followed, outputs) if followed else None

@@ -30,7 +30,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
+from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, names_device
 from fastai_xla.replay import numbers
 from fastai_xla.replay.live import Kind, Live, Unreplayable
 
@@ -143,7 +143,7 @@ def _slots_in(part: object) -> list[int]:
 
 def _changes_first(func: Function) -> bool:
     name = getattr(func, "__name__", "")
-    return name == "__set__" or (name.endswith("_") and not name.endswith("__"))
+    return name == "__set__" or is_in_place(name)
 
 
 _swap, _make_subclass = torch._C._swap_tensor_impl, Tensor._make_subclass  # as they are before `unseen` wraps them

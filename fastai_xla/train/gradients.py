@@ -12,7 +12,6 @@ asks for one is given its zeros after all, and a gradient that the user's code h
 __all__ = []
 
 # %% ../../nbs/train/gradients.ipynb #0d043511
-from itertools import chain
 from typing import Any
 
 import torch
@@ -96,7 +95,7 @@ class Gradients:
             optimizers.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
 
     def _of_optimizer(self) -> list[Tensor]:
-        return list(chain.from_iterable(self.learn.opt.param_lists)) if self.learn.opt else []
+        return optimizers.weights_of(self.learn.opt) if self.learn.opt else []
 
     def _all(self) -> list[Tensor]:
         if self.replica.cores > 1:  # a callback may have added a weight, whose gradient is to be averaged too
