@@ -2,7 +2,16 @@
 
 Modules:
 
+- `fastai_xla.adapters.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
+- `fastai_xla.adapters.fingerprints`: Tell whether a function of fastai's is still the one that this library knows.
+- `fastai_xla.adapters.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
+- `fastai_xla.adapters.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
+- `fastai_xla.adapters.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
+- `fastai_xla.adapters.schedules`: A schedule's value, without tensors.
+- `fastai_xla.adapters.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
 - `fastai_xla.all`: `from fastai_xla.all import *` is the whole public interface.
+- `fastai_xla.analysis.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
+- `fastai_xla.analysis.mixing_elsewhere`: Find where a model or a callback makes the loss other than a mean over the batch's items.
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
@@ -43,41 +52,40 @@ Modules:
 - `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
 - `fastai_xla.learner`: fastai's methods, on every core.
+- `fastai_xla.objects.left_out`: Find the hooks and the optimizer's attributes that PyTorch's pickles leave out.
+- `fastai_xla.objects.parametrized`: Send a module that has parametrizations to another process.
+- `fastai_xla.objects.pickling`: cloudpickle, with tensors sent as raw memory.
+- `fastai_xla.objects.scripts`: Find the Python that `torch.jit.script` or `torch.compile` has wrapped.
+- `fastai_xla.objects.snapshots`: Find everything that an object holds, and tell later what has changed.
+- `fastai_xla.objects.storages`: Describe, send and rebuild many tensors and arrays at once.
+- `fastai_xla.objects.unloadable`: Send an object whose ordinary pickle would not load.
+- `fastai_xla.objects.walk`: Tell the user's code from installed code, and name what an object holds.
+- `fastai_xla.ops.backward`: Leave gradients that can be changed in place.
+- `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
+- `fastai_xla.ops.comparisons`: Answer `torch.equal`, `allclose` and `in` with an ordinary read.
+- `fastai_xla.ops.copies`: Copy where PyTorch copies, and into a buffer of its own.
+- `fastai_xla.ops.distances`: Norms of order 0 and infinity, and what is built on them.
+- `fastai_xla.ops.draws`: Dropout and coin tosses at the rate that was asked for.
+- `fastai_xla.ops.elementwise`: Arithmetic that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
+- `fastai_xla.ops.experts`: A mixture of experts, in shapes that do not depend on the routing.
+- `fastai_xla.ops.formulas`: Activations, norms and losses that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
+- `fastai_xla.ops.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.pooling`: The options of pooling that XLA gets wrong.
+- `fastai_xla.ops.promotion`: Operands of two types, in the type that PyTorch gives them.
+- `fastai_xla.ops.reductions`: Sums and extremes that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.replacing`: All the functions that take the place of PyTorch's on one core.
+- `fastai_xla.ops.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
+- `fastai_xla.ops.second_order`: Let a gradient penalty reach through `einsum` and max pooling.
+- `fastai_xla.ops.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
+- `fastai_xla.ops.windows`: Sliding windows and sampling at a grid, without a CPU fallback.
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
-- `fastai_xla.overrides.backward`: Leave gradients that can be changed in place.
-- `fastai_xla.overrides.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
-- `fastai_xla.overrides.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
-- `fastai_xla.overrides.checkpointing`: `torch.utils.checkpoint` on XLA, whoever calls it.
-- `fastai_xla.overrides.comparisons`: Answer `torch.equal`, `allclose` and `in` with an ordinary read.
-- `fastai_xla.overrides.copies`: Copy where PyTorch copies, and into a buffer of its own.
-- `fastai_xla.overrides.distances`: Norms of order 0 and infinity, and what is built on them.
-- `fastai_xla.overrides.draws`: Dropout and coin tosses at the rate that was asked for.
-- `fastai_xla.overrides.elementwise`: Arithmetic that XLA gets wrong or leaves to the CPU.
-- `fastai_xla.overrides.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
-- `fastai_xla.overrides.experts`: A mixture of experts, in shapes that do not depend on the routing.
-- `fastai_xla.overrides.formulas`: Activations, norms and losses that XLA gets wrong or leaves to the CPU.
-- `fastai_xla.overrides.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
-- `fastai_xla.overrides.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
-- `fastai_xla.overrides.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
-- `fastai_xla.overrides.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
-- `fastai_xla.overrides.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
-- `fastai_xla.overrides.mixing_elsewhere`: Find where a model or a callback makes the loss other than a mean over the batch's items.
-- `fastai_xla.overrides.moves`: Keep a weight the same object, wherever it goes.
-- `fastai_xla.overrides.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
-- `fastai_xla.overrides.pooling`: The options of pooling that XLA gets wrong.
-- `fastai_xla.overrides.pretrained`: `save_pretrained` for a model that is on the device.
-- `fastai_xla.overrides.promotion`: Operands of two types, in the type that PyTorch gives them.
-- `fastai_xla.overrides.reductions`: Sums and extremes that XLA gets wrong or leaves to the CPU.
-- `fastai_xla.overrides.replacing`: All the functions that take the place of PyTorch's on one core.
-- `fastai_xla.overrides.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
-- `fastai_xla.overrides.schedules`: A schedule's value, without tensors.
-- `fastai_xla.overrides.second_order`: Let a gradient penalty reach through `einsum` and max pooling.
-- `fastai_xla.overrides.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
-- `fastai_xla.overrides.settings`: Turn `torch.compile` and inference mode off while a learner runs.
-- `fastai_xla.overrides.stock`: Tell whether a function of fastai's is still the one that this library knows.
-- `fastai_xla.overrides.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
-- `fastai_xla.overrides.transformers`: What transformers needs in a worker, and on XLA.
-- `fastai_xla.overrides.windows`: Sliding windows and sampling at a grid, without a CPU fallback.
+- `fastai_xla.patches.moves`: Keep a weight the same object, wherever it goes.
+- `fastai_xla.patches.pretrained`: `save_pretrained` for a model that is on the device.
+- `fastai_xla.patches.recomputation`: `torch.utils.checkpoint` on XLA, whoever calls it.
+- `fastai_xla.patches.settings`: Turn `torch.compile` and inference mode off while a learner runs.
+- `fastai_xla.patches.transformers`: What transformers needs in a worker, and on XLA.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
@@ -111,35 +119,27 @@ Modules:
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
-- `fastai_xla.util.left_out`: Find the hooks and the optimizer's attributes that PyTorch's pickles leave out.
-- `fastai_xla.util.memories`: Describe, send and rebuild many tensors and arrays at once.
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
-- `fastai_xla.util.objects`: Tell the user's code from installed code, and name what an object holds.
-- `fastai_xla.util.parametrized`: Send a module that has parametrizations to another process.
-- `fastai_xla.util.pickling`: cloudpickle, with tensors sent as raw memory.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
-- `fastai_xla.util.scripts`: Find the Python that `torch.jit.script` or `torch.compile` has wrapped.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
-- `fastai_xla.util.snapshots`: Find everything that an object holds, and tell later what has changed.
 - `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
-- `fastai_xla.util.unloadable`: Send an object whose ordinary pickle would not load.
-- `fastai_xla.workers.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
-- `fastai_xla.workers.arena`: The shared memory in which a call travels.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
 - `fastai_xla.workers.board`: What each replica is doing, for the notebook to see.
-- `fastai_xla.workers.modules`: Send the modules that the user has written as the notebook has them.
-- `fastai_xla.workers.parcel`: Pack a learner whole, and bring what a worker did to it back into the same objects.
-- `fastai_xla.workers.patches`: What the notebook's process has changed in installed code.
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
 - `fastai_xla.workers.progress`: fastai's bars and the workers' output, shown once, in the notebook.
 - `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves calls.
 - `fastai_xla.workers.sigterm`: Put off SIGTERM until a checkpoint is written.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
 - `fastai_xla.workers.start`: Hear at once of a process that could not open its chip.
-- `fastai_xla.workers.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
-- `fastai_xla.workers.updates`: Make a worker's changes in the notebook's own objects.
-- `fastai_xla.workers.weights`: Tell which weights are still as the notebook has them."""
+- `fastai_xla.workers.transfer.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
+- `fastai_xla.workers.transfer.arena`: The shared memory in which a call travels.
+- `fastai_xla.workers.transfer.modules`: Send the modules that the user has written as the notebook has them.
+- `fastai_xla.workers.transfer.parcel`: Pack a learner whole, and bring what a worker did to it back into the same objects.
+- `fastai_xla.workers.transfer.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
+- `fastai_xla.workers.transfer.updates`: Make a worker's changes in the notebook's own objects.
+- `fastai_xla.workers.transfer.user_patches`: What the notebook's process has changed in installed code.
+- `fastai_xla.workers.transfer.weights`: Tell which weights are still as the notebook has them."""
 
 __version__ = "0.1.0"

@@ -19,16 +19,16 @@ from contextlib import ExitStack, contextmanager
 
 from fastai_xla.faults import XLAWorkerError
 from fastai_xla.install import check_install, says_busy
+from fastai_xla.objects.left_out import global_hooks
 from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.util.interrupts import uninterrupted
-from fastai_xla.util.left_out import global_hooks
 from fastai_xla.util.stats import Stats
 from fastai_xla.workers import sigterm, stalls
-from fastai_xla.workers.answers import Answers
-from fastai_xla.workers.parcel import Call, Parcel
 from fastai_xla.workers.pool import Outcome, Pool
 from fastai_xla.workers.progress import Display, warn
-from fastai_xla.workers.surroundings import Surroundings, runtime_part
+from fastai_xla.workers.transfer.answers import Answers
+from fastai_xla.workers.transfer.parcel import Call, Parcel
+from fastai_xla.workers.transfer.surroundings import Surroundings, runtime_part
 
 # %% ../nbs/calls.ipynb #2bdd6772
 class _Warm:
@@ -101,7 +101,7 @@ def banner(hw: hardware.Hardware, cores: int, bs: int | None) -> str:
 def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) -> tuple[object, int, list[list[Stats]]]:
     "Run `call` and restore its learner. Returns the result, the number of cores, and their records by process."
     stalls.timeout()
-    parcel, environ = Parcel(call), variables.worker_env(hw, cores, call.options.shard)
+    parcel, environ = Parcel(call), variables.worker_env(hw, cores, bool(call.options.spmd))
     around, display, answers = Surroundings.here(environ), Display(), Answers(parcel)
     outcome = Outcome(answers.receive)
     for text in (ignored := [*variables.ignored_settings(), *global_hooks()]):

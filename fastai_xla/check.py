@@ -139,7 +139,7 @@ def xla_check(
     *,
     find_bs: bool = False,  # Also find the largest `bs` that fits, which takes several more compiles
     cbs: Callback | list[Callback] | None = None,  # Callbacks that you will pass to `xla_fit`
-    sync_bn: bool = False,  # As for `xla_fit`
+    sync_bn: bool = True,  # As for `xla_fit`
     replay: bool = True,  # As for `xla_fit`
     fast_images: bool = True,  # As for `xla_fit`
     steps_per_epoch: int | None = None,  # As for `xla_fit`

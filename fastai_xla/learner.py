@@ -20,6 +20,7 @@ __all__ = []
 import inspect
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -31,11 +32,11 @@ from fastcore.basics import noop, patch
 from fastai_xla import calls, report
 from fastai_xla.data import sources
 from fastai_xla.options import Options, as_callbacks
-from fastai_xla.overrides.settings import no_inference_mode
+from fastai_xla.patches.settings import no_inference_mode
 from fastai_xla.tpu import hardware
 from fastai_xla.train.loop import OnXLA
-from fastai_xla.workers.parcel import Call
-from fastai_xla.workers.surroundings import find_patches
+from fastai_xla.workers.transfer.parcel import Call
+from fastai_xla.workers.transfer.surroundings import find_patches
 
 PREDICTIONS = ("validate", "get_preds", "tta")  # the training loader's batch size does not apply to these
 
@@ -62,7 +63,8 @@ def xla_run(
     num_cores: int | None = None,  # All of a TPU's cores, or 1. With no TPU, the number of CPU replicas
     master_cbs: Callback | list[Callback] | None = None,  # Callbacks for core 0 alone
     start_method: str = "fork",  # Handed to `xmp.spawn`
-    sync_bn: bool = False,  # Take BatchNorm's statistics over all cores' batches
+    spmd: bool | None = None,  # `True`: one program on the global batch. `False`: a process for each core
+    sync_bn: bool = True,  # Take BatchNorm's statistics over all cores' batches
     replay: bool = True,  # Reuse a traced step where that cannot change the result
     fast_images: bool = True,  # Augment training images in one warp each; `False` runs fastai's transforms as they are
     steps_per_epoch: int | None = None,  # The training steps of an epoch, for a stream that has no length
@@ -79,7 +81,8 @@ def xla_run(
     if not callable(fn):
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass a function that takes the learner.")
     masters = as_callbacks(master_cbs, "master_cbs")
-    options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch, shard)
+    options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch, shard, spmd)
+    options = replace(options, spmd=shard or spmd)
     hw = hardware.hardware()
     cores = hardware.resolve_cores(num_cores, hw)
     call = Call(self, fn, args, kwargs, options, find_patches())

@@ -24,15 +24,22 @@ class Options:
     num_cores: int | None = None
     master_cbs: tuple[Callback, ...] = ()
     start_method: str = "fork"
-    sync_bn: bool = False
+    sync_bn: bool = True
     replay: bool = True
     fast_images: bool = True
     steps_per_epoch: int | None = None
     shard: bool = False
+    spmd: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.shard, bool):
             raise TypeError(f"`shard` is {self.shard!r}. Pass `True` or `False`: the split needs no rule.")
+        if not isinstance(self.spmd, bool | None):
+            raise TypeError(f"`spmd` is {self.spmd!r}. Pass `True`, `False`, or `None` to leave the choice open.")
+        if self.shard and self.spmd is False:
+            raise ValueError(
+                "`shard=True` needs one program on all cores, which `spmd=False` forbids. Leave out `spmd`."
+            )
         if self.start_method not in (methods := multiprocessing.get_all_start_methods()):
             raise ValueError(f"`start_method` is {self.start_method!r}. Use one of {methods}.")
         steps = self.steps_per_epoch

@@ -78,6 +78,7 @@ class XLAReport(Table):
     traced_because: list[str]  # Why steps were not replayed
     advice: list[str]  # What to change, the most useful first
     notes: list[str] = field(default_factory=list)  # Whatever else took a slower path, and why
+    engine: str = ""  # How several cores worked together, and why
 
     def _rows(self) -> list[tuple[str, list[str]]]:
         total = sum(self.seconds.values()) or 1
@@ -88,6 +89,7 @@ class XLAReport(Table):
         compiles = [f"{c.phase} step {c.step}: {c.cause}" for c in self.compiles]
         return [
             ("Device", [f"{self.device}, {self.cores} core{'s' * (self.cores > 1)}"]),
+            ("Engine", [self.engine] * bool(self.engine)),
             ("Speed", [speed]),
             ("Time", [f"{part}: {s:.1f} s ({s / total:.0%})" for part, s in self.seconds.items()]),
             (

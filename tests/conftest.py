@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 from fastai_xla.all import xla_release
+from fastai_xla.options import Options
 from fastai_xla.workers import pool
 
 matplotlib.use("Agg")
@@ -22,10 +24,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 # transformers imports torch_xla, which in 2.8 would start a pool of processes that looks like workers left behind.
 os.environ["TORCH_WARM_POOL"] = "0"
 os.environ["STARTED_BY"] = str(os.getpid())
-os.environ["PYTHONPATH"] = os.path.dirname(__file__)  # for scripts that import `helpers`
+FOLDERS = sorted({path.parent for path in Path(__file__).parent.rglob("test_*.py")})
+os.environ["PYTHONPATH"] = os.pathsep.join(map(str, FOLDERS))  # for scripts that import `helpers` or a test
 # XLA:CPU compiles a small model ten times faster when it does not optimize.
 os.environ.setdefault("XLA_FLAGS", " ".join(Path(__file__).with_name("quick_compile.flags").read_text().split()))
-LAYOUTS = {"1": 1, "2": 2, "8": 8, "2 processes": 2, "8 processes": 8}
+LAYOUTS = {"1": 1, "2": 2, "8": 8, "2 processes": 2, "8 processes": 8, "2 spmd": 2, "8 spmd": 8, "2 chosen": 2}
 THREADS = pool.LAUNCHER
 
 
@@ -62,7 +65,17 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture
 def cores(request, monkeypatch, tmp_path_factory):
-    "The `num_cores` to pass. The replicas are threads of one process, as XLA:CPU has them, or processes."
+    """The `num_cores` to pass. The replicas are threads of one process, as XLA:CPU has them, or processes.
+
+    The layout also decides the engine of a call that leaves `spmd` open, unless it is `chosen`.
+    """
+
+    def with_engine(*args, **kwargs):
+        options = Options(*args, **kwargs)
+        return replace(options, spmd="spmd" in request.param) if options.spmd is None and not options.shard else options
+
+    if "chosen" not in request.param:
+        monkeypatch.setattr("fastai_xla.learner.Options", with_engine)
     launcher = process_layout.LAUNCHER if "processes" in request.param else THREADS
     if launcher != pool.LAUNCHER:
         xla_release()

@@ -29,7 +29,7 @@ class Mesh:
 
     minibatch = False  # `MpDeviceLoader` asks
 
-    def __init__(self, count: int, device: torch.device, splits_weights: bool) -> None:
+    def __init__(self, count: int, device: torch.device, splits_weights: bool = False) -> None:
         self.count, self.device, self.splits_weights = count, device, splits_weights
         self._mesh, self._spec = xs.Mesh(list(range(count)), (count,), ("cores",)), functools.cache(self._new_spec)
 

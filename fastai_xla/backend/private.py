@@ -1,6 +1,6 @@
 """Every private torch_xla call that this library makes.
 
-`tests/test_replay.py` or `tests/test_shard.py` fails if one of these disappears or changes its meaning. Without those
+`tests/replay/test_replay.py` or `tests/train/test_shard.py` fails if one of these disappears or changes its meaning. Without those
 in `REPLAY`, steps are traced.
 
 Importing torch_xla patches `torch.nn` and sets environment variables, so the notebook's process imports this module

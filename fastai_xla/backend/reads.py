@@ -24,8 +24,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from fastai_xla.objects.walk import OURS, STDLIB, is_users
 from fastai_xla.util import trees
-from fastai_xla.util.objects import OURS, STDLIB, is_users
 
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]

@@ -114,8 +114,8 @@ class Replica:
     def __init__(self, link: Link, turns: Turns | None = None, shard: bool = False) -> None:
         self.link, self.turns, self.device = link, turns, torch_xla.device()
         self.shards: int = xr.global_runtime_device_count() if xr.is_spmd() else 1
-        self.mesh = Mesh(self.shards, self.device, shard) if self.shards > 1 else None
-        self.weights_mesh = self.mesh if shard else None
+        self.mesh = Mesh(self.shards, self.device) if self.shards > 1 else None
+        self.split_weights(shard)
         self.graphs = MeshGraphs(self.mesh, self._note_moved) if self.mesh else private.Graphs()
         self.wiring = Wiring(self.graphs, self.device)
         self.in_host_memory: bool = xr.device_type() == "CPU"
@@ -132,6 +132,12 @@ class Replica:
         self._phase = "tracing"
         warnings.filterwarnings("ignore", FALSE_ALARM)
         self.begin()
+
+    def split_weights(self, shard: bool) -> None:
+        "Say whether the cores are to share the weights that are uploaded from now on, or each to have a copy."
+        self.weights_mesh = self.mesh if shard else None
+        if self.mesh:
+            self.mesh.splits_weights = shard
 
     def begin(self) -> None:
         "Start a new record."

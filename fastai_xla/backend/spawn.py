@@ -74,7 +74,7 @@ def spawn(link: Callable[[int], Link], serve: Callable[[Replica], None], one_cor
         return
     if xr.global_runtime_device_count() > xr.addressable_runtime_device_count():
         raise RuntimeError(ONE_HOST)
-    _here.replica = Replica(link(0), shard=True)  # the environment asks for one process that drives all cores
+    _here.replica = Replica(link(0))  # the environment asks for one process that drives all cores
     serve(_here.replica)
 
 

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from fastai_xla.backend.private import Graphs, in_own_type
 from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of
+from fastai_xla.objects.walk import live_tensors
 from fastai_xla.util import trees
-from fastai_xla.util.objects import live_tensors
 
 MOST_OUTLINES = 10_000
 QUESTIONS = frozenset(("shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_cpu", "__len__"))

@@ -23,13 +23,13 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner, Metric
 from torch import Tensor, nn
 
+from fastai_xla.adapters.losses import unmixed
 from fastai_xla.checkpoints import plain
 from fastai_xla.checkpoints.plain import Encoded
-from fastai_xla.overrides.losses import unmixed
+from fastai_xla.objects.walk import is_users_class
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.keeping import KeepingCallback
 from fastai_xla.train.placement import NOT_MODEL
-from fastai_xla.util.objects import is_users_class
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

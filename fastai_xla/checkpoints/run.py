@@ -31,6 +31,7 @@ from fastai.callback.core import CancelFitException
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
+from fastai_xla.adapters.metrics import Tally
 from fastai_xla.checkpoints import description
 from fastai_xla.checkpoints.folder import FROZEN, Checkpoint, CheckpointError, Folder, Manifest, Position, newest
 from fastai_xla.checkpoints.plain import Encoded
@@ -39,7 +40,6 @@ from fastai_xla.checkpoints.writer import Writer
 from fastai_xla.data import sources
 from fastai_xla.data.feed import process_count
 from fastai_xla.data.plan import Plan
-from fastai_xla.overrides.metrics import Tally
 from fastai_xla.util import seeds
 from fastai_xla.workers import sigterm
 

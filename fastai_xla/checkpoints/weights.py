@@ -26,7 +26,7 @@ from fastai_xla.checkpoints import plain
 from fastai_xla.checkpoints.folder import CheckpointError
 from fastai_xla.train.step import Step
 from fastai_xla.util import trees
-from fastai_xla.workers.weights import identity_of
+from fastai_xla.workers.transfer.weights import identity_of
 
 # %% ../../nbs/checkpoints/weights.ipynb #d24241c6
 def load(file: BinaryIO) -> Any:

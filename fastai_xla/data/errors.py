@@ -21,8 +21,8 @@ from dataclasses import dataclass
 
 from torch.utils.data import Subset
 
+from fastai_xla.objects.walk import is_users
 from fastai_xla.util import trees
-from fastai_xla.util.objects import is_users
 
 # %% ../../nbs/data/errors.ipynb #ba795bab
 class LoadError(RuntimeError):

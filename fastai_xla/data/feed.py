@@ -44,13 +44,13 @@ from fastai_xla.data.images import has_images
 from fastai_xla.data.shuffles import TEXT_ORDER, is_language_model, set_text_order, text_order
 from fastai_xla.data.sources import Job, Source, Stream
 from fastai_xla.data.streams import Piece, Reader, Share, Verdict
+from fastai_xla.objects.pickling import Packer, unpacker
+from fastai_xla.objects.snapshots import Snapshot
+from fastai_xla.objects.storages import is_dense
+from fastai_xla.objects.walk import is_users_class, with_subclasses
 from fastai_xla.util import memory, trees
 from fastai_xla.util.channel import Channel
-from fastai_xla.util.memories import is_dense
-from fastai_xla.util.objects import is_users_class, with_subclasses
-from fastai_xla.util.pickling import Packer, unpacker
 from fastai_xla.util.processes import ending
-from fastai_xla.util.snapshots import Snapshot
 
 # %% ../../nbs/data/feed.ipynb #1700f46b
 FASTAIS_MOST = 16  # loader processes, unless told otherwise

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fastai_xla.data import indices
-from fastai_xla.overrides.batchnorm import BATCH_NORMS
+from fastai_xla.ops.batchnorm import BATCH_NORMS
 from fastai_xla.util import seeds, trees
 
 # %% ../../nbs/data/padding.ipynb #c93e2dda

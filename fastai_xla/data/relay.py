@@ -20,8 +20,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
+from fastai_xla.objects.pickling import pack, unpack
 from fastai_xla.util import trees
-from fastai_xla.util.pickling import pack, unpack
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

@@ -28,9 +28,9 @@ from fastai_xla.tpu import hardware, variables
 from fastai_xla.util import memory
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import ending, interpreter
-from fastai_xla.workers.arena import Arena
-from fastai_xla.workers.parcel import Call, Parcel
-from fastai_xla.workers.surroundings import Surroundings, find_patches, import_folder
+from fastai_xla.workers.transfer.arena import Arena
+from fastai_xla.workers.transfer.parcel import Call, Parcel
+from fastai_xla.workers.transfer.surroundings import Surroundings, find_patches, import_folder
 
 # %% ../../nbs/preflight/client.ipynb #44c1aaf7
 def _environment() -> dict[str, str]:

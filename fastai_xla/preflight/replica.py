@@ -34,11 +34,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastai_xla.backend.private import Graphs, upload
 from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, name_of, users_line
 from fastai_xla.backend.replica import Replica
-from fastai_xla.overrides.moves import swap_in
+from fastai_xla.objects.walk import live_tensors
+from fastai_xla.patches.moves import swap_in
 from fastai_xla.preflight.compiler import GiB, MiB, donate
 from fastai_xla.preflight.programs import Program
 from fastai_xla.util import trees
-from fastai_xla.util.objects import live_tensors
 
 T = TypeVar("T")
 _graphs = Graphs()

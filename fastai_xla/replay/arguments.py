@@ -17,8 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fastai_xla.analysis.mixing import schemas
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
-from fastai_xla.overrides.mixing import schemas
 from fastai_xla.replay.live import Unreplayable
 from fastai_xla.util import trees
 

@@ -24,8 +24,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from fastai_xla.overrides.backward import history
-from fastai_xla.overrides.copies import own_value
+from fastai_xla.ops.backward import history
+from fastai_xla.ops.copies import own_value
 from fastai_xla.replay.bundles import Bundle, new_bundles
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, has_views, kind_of, storage_of
 from fastai_xla.replay.tape import Tape, swap, template_of

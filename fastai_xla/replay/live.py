@@ -23,9 +23,9 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fastai_xla.objects.walk import live_tensors
 from fastai_xla.replay.bundles import Bundle, form_of, join
 from fastai_xla.util.interrupts import uninterrupted
-from fastai_xla.util.objects import live_tensors
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

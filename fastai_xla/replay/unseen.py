@@ -22,8 +22,8 @@ from torch import Tensor
 from torch._functorch import eager_transforms, vmap
 from torch.overrides import handle_torch_function
 
+from fastai_xla.objects.scripts import python_of
 from fastai_xla.util import trees
-from fastai_xla.util.scripts import python_of
 
 # %% ../../nbs/replay/unseen.ipynb #930f3360
 _in_mode = torch._C._is_torch_function_mode_enabled

@@ -122,18 +122,18 @@ _INHERITED = (
 )
 _LEAST_MEMORY = "--xla_cpu_enable_concurrency_optimized_scheduler=false"
 ONE_HOST = (
-    "`shard=True` splits a model over the chips of one host, but this TPU is a pod slice of several. Leave it out, or "
-    "use a TPU with one host, such as a v5e-8."
+    "`spmd=True` and `shard=True` drive the chips of one host, but this TPU is a pod slice of several. Leave them out, "
+    "or use a TPU with one host, such as a v5e-8."
 )
 
 
-def worker_env(hw: Hardware, cores: int | None, shard: bool = False) -> dict[str, str]:
-    "The whole environment of a launcher that spawns `cores` replicas, or with `shard` drives all cores itself."
+def worker_env(hw: Hardware, cores: int | None, spmd: bool = False) -> dict[str, str]:
+    "The whole environment of a launcher that spawns `cores` replicas, or with `spmd` drives all cores itself."
     changes: Changes = dict.fromkeys(_INHERITED + _ALL_BF16) | _without_launch_barrier()
     changes["MPLBACKEND"] = "Agg"
     # Or importing torch_xla 2.8 starts a pool of processes for a compiler that XLA does not use.
     changes["TORCHINDUCTOR_COMPILE_THREADS"] = os.environ.get("TORCHINDUCTOR_COMPILE_THREADS", "1")
-    if shard and cores != 1:
+    if spmd and cores != 1:
         if hw.kind == "TPU" and (hw.hosts > 1 or (cores or 0) > hw.local_cores):
             raise RuntimeError(ONE_HOST)
         changes |= in_process_env(hw, cores) | {"XLA_USE_SPMD": "1"}

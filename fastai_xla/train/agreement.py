@@ -23,7 +23,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
-from fastai_xla.overrides.embeddings import share_rows
+from fastai_xla.ops.embeddings import share_rows
 from fastai_xla.util.trees import checksum, plain
 
 if TYPE_CHECKING:

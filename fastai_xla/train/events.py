@@ -23,10 +23,10 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastcore.foundation import L
 
+from fastai_xla.adapters import callbacks, fingerprints
 from fastai_xla.backend.reads import Function
-from fastai_xla.overrides import callbacks, stock
-from fastai_xla.overrides.replacing import Replacing
-from fastai_xla.overrides.settings import for_device
+from fastai_xla.ops.replacing import Replacing
+from fastai_xla.patches.settings import for_device
 from fastai_xla.train.handlers import attributes_read, only_transforms
 from fastai_xla.train.placement import Placement
 
@@ -117,13 +117,15 @@ class Events:
         return self._cache[event]
 
     def _handler(self, cb: Callback, event: str) -> Handler | None:
-        method, own_call = _method(cb, event), not stock.is_known(type(cb).__call__)
+        method, own_call = _method(cb, event), not fingerprints.is_known(type(cb).__call__)
         if method is None and not own_call:
             return None
         master = is_logger(cb) or any(cb is other for other in self.master_cbs)
         owner = next((cls for cls in type(cb).__mro__ if event in vars(cls)), Callback)
         name = f"{owner.__name__}.{event}" if owner.__module__.startswith("fastai.") and event not in vars(cb) else ""
-        changed = bool(stock.changed_methods(owner) + stock.changed_methods(Callback))  # its handlers work together
+        changed = bool(
+            fingerprints.changed_methods(owner) + fingerprints.changed_methods(Callback)
+        )  # its handlers work together
         known = name in callbacks.ADAPTERS and not (changed or own_call)
         adapter, run = callbacks.ADAPTERS[name] if known else None, functools.partial(cb, event)
         if known:

@@ -18,12 +18,12 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor
 
+from fastai_xla.adapters import optimizers
 from fastai_xla.backend.reads import Function
-from fastai_xla.overrides import optimizers
-from fastai_xla.overrides.backward import leaves
+from fastai_xla.objects.left_out import gradient_hooks
+from fastai_xla.ops.backward import leaves
 from fastai_xla.replay.replayer import Replayer
 from fastai_xla.util import trees
-from fastai_xla.util.left_out import gradient_hooks
 
 # %% ../../nbs/train/gradients.ipynb #caca99d0
 def _having(params: list[Tensor]) -> tuple[int, ...]:

@@ -17,8 +17,8 @@ from typing import Protocol
 
 from fastai.callback.core import Callback
 
+from fastai_xla.adapters.metrics import Tally
 from fastai_xla.data.plan import Plan
-from fastai_xla.overrides.metrics import Tally
 
 # %% ../../nbs/train/keeping.ipynb #efe149a3
 class Keeper(Protocol):

@@ -32,7 +32,7 @@ from torch.utils.data import DataLoader as TorchLoader
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Loaders, prepare
 from fastai_xla.options import Options
-from fastai_xla.overrides.settings import for_device
+from fastai_xla.patches.settings import for_device
 from fastai_xla.train.events import CANCELS
 from fastai_xla.train.keeping import Call, KeepingCallback
 from fastai_xla.train.passes import Pass, Share, find_padder

@@ -28,12 +28,12 @@ from typing import Any
 
 from fastai.learner import Learner, Metric, Recorder
 
+from fastai_xla.adapters import losses, text
+from fastai_xla.adapters.metrics import Split, Tally, needs_whole_run
 from fastai_xla.data import indices, padding, sources
 from fastai_xla.data.batches import Batch, Loaders, Padder, Plan
 from fastai_xla.data.relay import WINDOW
-from fastai_xla.overrides import losses, text
-from fastai_xla.overrides.metrics import Split, Tally, needs_whole_run
-from fastai_xla.overrides.settings import for_device
+from fastai_xla.patches.settings import for_device
 from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
 from fastai_xla.train.keeping import Keeper

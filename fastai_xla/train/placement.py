@@ -22,21 +22,21 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from fastai_xla.adapters import optimizers
+from fastai_xla.adapters.losses import unmixed
+from fastai_xla.adapters.optimizers import OPTIMIZERS
+from fastai_xla.adapters.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.data.transfer import FLOAT64, refuse_sparse
-from fastai_xla.overrides import optimizers
-from fastai_xla.overrides.checkpointing import hook_checkpoint
-from fastai_xla.overrides.embeddings import EmbeddingOnXLA, needs_whole_batch
-from fastai_xla.overrides.losses import unmixed
-from fastai_xla.overrides.moves import hook_moves, swap_in
-from fastai_xla.overrides.optimizers import OPTIMIZERS
-from fastai_xla.overrides.pretrained import save_through
-from fastai_xla.overrides.text import TextClassifierOnXLA, is_text_classifier
-from fastai_xla.overrides.transformers import prepare_transformers
+from fastai_xla.objects.left_out import own_attributes
+from fastai_xla.objects.walk import walk
+from fastai_xla.ops.embeddings import EmbeddingOnXLA, needs_whole_batch
+from fastai_xla.patches.moves import hook_moves, swap_in
+from fastai_xla.patches.pretrained import save_through
+from fastai_xla.patches.recomputation import hook_checkpoint
+from fastai_xla.patches.transformers import prepare_transformers
 from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
-from fastai_xla.util.left_out import own_attributes
 from fastai_xla.util.mixins import add_mixin, remove_mixin
-from fastai_xla.util.objects import walk
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

@@ -21,9 +21,9 @@ from fastai.learner import Learner
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastai_xla.adapters import optimizers
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
 from fastai_xla.data.sources import batch_size
-from fastai_xla.overrides import optimizers
 from fastai_xla.util import memory, splits, trees
 
 if TYPE_CHECKING:

@@ -28,15 +28,15 @@ from fastai.callback.core import CancelBackwardException, CancelBatchException, 
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from fastai_xla.adapters import fingerprints, losses, optimizers
+from fastai_xla.adapters.metrics import StepResult, Tally
+from fastai_xla.analysis.mixing_elsewhere import SUM, Kind, MixingElsewhere
 from fastai_xla.backend.reads import Arguments, Function, Keywords, users_line
 from fastai_xla.data.transfer import Batch
+from fastai_xla.ops.comparisons import COMPARISONS
+from fastai_xla.ops.replacing import replacements
 from fastai_xla.options import Options
-from fastai_xla.overrides import losses, optimizers, stock
-from fastai_xla.overrides.comparisons import COMPARISONS
-from fastai_xla.overrides.metrics import StepResult, Tally
-from fastai_xla.overrides.mixing_elsewhere import SUM, Kind, MixingElsewhere
-from fastai_xla.overrides.replacing import replacements
-from fastai_xla.overrides.settings import BRANCHES
+from fastai_xla.patches.settings import BRANCHES
 from fastai_xla.replay.numbers import UNROLLED
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
@@ -70,7 +70,7 @@ def _before_mixin(learn: Learner) -> type[Learner]:
 def own_method(learn: Learner, name: str) -> Callable[..., Any] | None:
     "The method `name` that `learn` had before it came to the device, unless that is the known one."
     method = vars(learn).get(name) or getattr(_before_mixin(learn), name)
-    return None if name not in vars(learn) and stock.is_known(method) else method
+    return None if name not in vars(learn) and fingerprints.is_known(method) else method
 
 
 class Step:
@@ -359,7 +359,7 @@ class Step:
         )
 
     def _has_host_batch(self) -> bool:
-        return self.keeps_host_batch and not self.own_methods and stock.is_known(self.learn._split)
+        return self.keeps_host_batch and not self.own_methods and fingerprints.is_known(self.learn._split)
 
     def _host_batch(self, subclasses: bool = False) -> tuple[object, object]:
         host, inputs = self.batch.host, len(self.learn.xb)

@@ -22,13 +22,13 @@ from fastai.learner import Learner
 from fastcore.imports import noop
 from torch import Tensor
 
+from fastai_xla.adapters import losses
+from fastai_xla.analysis.mixing import Mixing, has_a_row_each
 from fastai_xla.backend.reads import Function
-from fastai_xla.overrides import losses
-from fastai_xla.overrides.mixing import Mixing, has_a_row_each
+from fastai_xla.objects.snapshots import Snapshot
 from fastai_xla.replay.replayer import Replayer
 from fastai_xla.util import trees
 from fastai_xla.util.meetings import OPTIONAL, CoreFailed
-from fastai_xla.util.snapshots import Snapshot
 
 MOST_BYTES = 2**29  # of the global batch's predictions and targets, which every core would hold several times
 NOT_THE_LOSSES = (Learner, DataLoaders, DataLoader, torch.utils.data.DataLoader)

@@ -33,10 +33,10 @@ from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import interpreter
 from fastai_xla.util.stats import Stats
 from fastai_xla.workers import sigterm, stalls
-from fastai_xla.workers.arena import Arena
 from fastai_xla.workers.board import Board
 from fastai_xla.workers.progress import Display
-from fastai_xla.workers.surroundings import Surroundings, import_folder
+from fastai_xla.workers.transfer.arena import Arena
+from fastai_xla.workers.transfer.surroundings import Surroundings, import_folder
 
 # %% ../../nbs/workers/pool.ipynb #7a39d420
 LAUNCHER = "from fastai_xla.workers.server import main"

@@ -40,17 +40,17 @@ import fastai.torch_core
 import torch
 
 from fastai_xla.backend import compiles, private, replica, spawn
+from fastai_xla.objects.storages import is_dense
 from fastai_xla.train import agreement, loop, shares
 from fastai_xla.util import seeds
 from fastai_xla.util.channel import Channel
-from fastai_xla.util.memories import is_dense
 from fastai_xla.util.processes import describe, imports_done
-from fastai_xla.workers.arena import emptying, map_slots
 from fastai_xla.workers.board import Board
-from fastai_xla.workers.parcel import Changes, Packed, Unpacked, weights_of
 from fastai_xla.workers.progress import Output, RemoteBar
 from fastai_xla.workers.start import report_failures
-from fastai_xla.workers.surroundings import Process, Surroundings
+from fastai_xla.workers.transfer.arena import emptying, map_slots
+from fastai_xla.workers.transfer.parcel import Changes, Packed, Unpacked, weights_of
+from fastai_xla.workers.transfer.surroundings import Process, Surroundings
 
 # %% ../../nbs/workers/server.ipynb #d2e57742
 def _connect(address: str) -> tuple[Channel, list[int]]:
@@ -150,6 +150,7 @@ def _run(
         views = map_slots(link.arena, slots)
         unpacked = Unpacked(views)
         call, learn = unpacked.call, unpacked.call.learn
+        replica.split_weights(call.options.shard)
         if replica.weights_mesh:  # frozen weights wait there for the next call, unless that would make a third copy
             frozen = [] if replica.in_host_memory else [t for t in weights_of(learn) if not t.requires_grad]
             stack.enter_context(
