@@ -2280,6 +2280,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_xla/replay/replayer.py'),
                                             'fastai_xla.replay.replayer.Replayer.leave_tape': ( 'replay/replayer.html#replayer.leave_tape',
                                                                                                 'fastai_xla/replay/replayer.py'),
+                                            'fastai_xla.replay.replayer.Replayer.rewriting': ( 'replay/replayer.html#replayer.rewriting',
+                                                                                               'fastai_xla/replay/replayer.py'),
                                             'fastai_xla.replay.replayer.Replayer.run_graph': ( 'replay/replayer.html#replayer.run_graph',
                                                                                                'fastai_xla/replay/replayer.py'),
                                             'fastai_xla.replay.replayer.Replayer.step': ( 'replay/replayer.html#replayer.step',

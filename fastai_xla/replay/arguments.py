@@ -17,7 +17,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_xla.analysis.mixing import schemas
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
 from fastai_xla.replay.live import Unreplayable
 from fastai_xla.util import trees
@@ -64,7 +63,8 @@ def with_index_tensors(func: Function, args: Arguments) -> Arguments | None:
 @functools.cache
 def _first_number(name: str) -> int | None:
     "The position from which on no form of the call `name` takes a tensor, if that is 0 or 1."
-    forms = [[str(a.type) for a in schema.arguments if not a.is_out] for schema in schemas(name)]
+    schemas = torch._C._jit_get_schemas_for_operator(f"aten::{name}")
+    forms = [[str(a.type) for a in schema.arguments if not a.is_out] for schema in schemas]
     taken = {(i, kind) for form in forms for i, kind in enumerate(form) if "Tensor" in kind}
     return len(taken) if forms and taken <= {(0, "Tensor")} else None
 

@@ -124,6 +124,7 @@ class Replayer(TorchFunctionMode):
         self.bundling = False  # new graphs of training steps take the small state in bundles
         self.before_backward = False  # of a training step
         self.note_read: Callable[[Function], None] = lambda func: None
+        self.on_read: Callable[[Function, Tensor], None] = lambda func, t: None  # it may call `leave_tape`
         self._runner, self._misses = Runner(replica, self.live), Counter[Hashable]()
         self._later: dict[Hashable, LaterReasons] = {}
         self._step: _Progress | None = None
@@ -142,6 +143,15 @@ class Replayer(TorchFunctionMode):
     def expect(self, residents: list[Tensor]) -> None:
         "Name the tensors that most steps will use, such as the weights. A tape then need not look at each again."
         self._residents, self._start = residents, None
+
+    @contextmanager
+    def rewriting(self, rewrites: dict[Function, Function]) -> Iterator[None]:
+        "Use `rewrites`, and no others, inside the block."
+        outer, self.rewrites = self.rewrites, rewrites
+        try:
+            yield
+        finally:
+            self.rewrites = outer
 
     # A step
 
@@ -550,6 +560,7 @@ class Replayer(TorchFunctionMode):
 
     def _read(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         step, t = self._progress, args[0]
+        self.on_read(func, t)
         value = step.current_copies().value(t)
         if value is None and self.replica.pending:
             self.stop_early(
