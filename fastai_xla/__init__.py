@@ -75,6 +75,7 @@ Modules:
 - `fastai_xla.ops.pooling`: The options of pooling that XLA gets wrong.
 - `fastai_xla.ops.promotion`: Operands of two types, in the type that PyTorch gives them.
 - `fastai_xla.ops.reductions`: Sums and extremes that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.registry`: What happens to a PyTorch call on the device, and why.
 - `fastai_xla.ops.replacing`: All the functions that take the place of PyTorch's on one core.
 - `fastai_xla.ops.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 - `fastai_xla.ops.second_order`: Let a gradient penalty reach through `einsum` and max pooling.
@@ -85,6 +86,7 @@ Modules:
 - `fastai_xla.patches.pretrained`: `save_pretrained` for a model that is on the device.
 - `fastai_xla.patches.recomputation`: `torch.utils.checkpoint` on XLA, whoever calls it.
 - `fastai_xla.patches.settings`: Turn `torch.compile` and inference mode off while a learner runs.
+- `fastai_xla.patches.table`: Everything that is patched in torch or transformers, with one way in and one way out.
 - `fastai_xla.patches.transformers`: What transformers needs in a worker, and on XLA.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.

@@ -18,6 +18,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_xla.ops.registry import wraps
+
 # %% ../../nbs/ops/formulas.ipynb #d0ebcc0f
 def _exponential_below_zero(x: Tensor, alpha: float, rate: float = 1.0) -> Tensor:
     positive = x > 0
@@ -80,14 +82,16 @@ def instance_norm(
     return out
 
 
-def attention(*args: Any, **kwargs: Any) -> Tensor:
-    "XLA's autocast does not know attention, which then refuses a float32 query beside bfloat16 values."
-
+@wraps(
+    F.scaled_dot_product_attention,
+    reason="XLA's autocast does not know attention, which then refuses a float32 query beside bfloat16 values.",
+)
+def with_autocast(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
     def cast(x: Any) -> Any:
         lowers = torch.is_autocast_enabled("xla") and isinstance(x, Tensor) and x.is_floating_point()
         return x.to(torch.get_autocast_dtype("xla")) if lowers else x
 
-    return F.scaled_dot_product_attention(*map(cast, args), **{name: cast(x) for name, x in kwargs.items()})
+    return func(*map(cast, args), **{name: cast(x) for name, x in kwargs.items()})
 
 
 def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
@@ -96,8 +100,12 @@ def weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     return (v * (g * (squares.sum(others, keepdim=True) if others else squares).rsqrt())).to(v.dtype)
 
 
+@wraps(
+    F.cross_entropy,
+    F.nll_loss,
+    reason="With weights or label smoothing, torch_xla crashes on an item that is not in a batch.",
+)
 def in_a_batch(func: Callable[..., Tensor], input: Tensor, target: Tensor, **options: Any) -> Tensor:
-    "With weights or label smoothing, torch_xla's cross-entropy crashes on an item that is not in a batch."
     return func(input, target, **options) if input.ndim > 1 else func(input[None], target[None], **options).reshape(())
 
 

@@ -164,7 +164,6 @@ REPLACEMENTS: dict[Function, Function] = {
     F.huber_loss: formulas.huber_loss,
     F.instance_norm: formulas.instance_norm,
     torch._weight_norm: formulas.weight_norm,
-    F.scaled_dot_product_attention: formulas.attention,
     torch.vdot: formulas.vdot,
     torch.histc: experts.histc,
     Tensor.histc: experts.histc,

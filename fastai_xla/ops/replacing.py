@@ -8,7 +8,9 @@ run under `Replacing`."""
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/ops/replacing.ipynb #5ac27562
+# %% ../../nbs/ops/replacing.ipynb #0abe2a4d
+import importlib
+import pkgutil
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,14 +18,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fastai_xla import ops
 from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, names_device
-from fastai_xla.ops import copies, formulas, matrices
+from fastai_xla.ops import copies, matrices, registry
 from fastai_xla.ops.batchnorm import BatchNorm
 from fastai_xla.ops.functions import REPLACEMENTS
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
+
+for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):  # each makes its entries in the registry
+    importlib.import_module(_module.name)
 
 # %% ../../nbs/ops/replacing.ipynb #816486fb
 def _involves_device(args: Arguments, kwargs: Keywords) -> bool:
@@ -70,7 +76,7 @@ def _on_host_if(
 
 
 def replacements(replica: "Replica", sync_bn: bool) -> dict[Function, Function]:
-    table = REPLACEMENTS | {f: partial(formulas.in_a_batch, f) for f in (F.cross_entropy, F.nll_loss)}
+    table = REPLACEMENTS | registry.table(replica)
     table |= {f: partial(_on_host_if, replica, must, f, table.get(f, f)) for f, must in matrices.ON_HOST.items()}
     table[F.batch_norm], pending = BatchNorm(replica, sync_bn), replica.graphs.pending
     if replica.graphs.can_replay():  # these ask torch_xla's private calls

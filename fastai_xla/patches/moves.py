@@ -11,6 +11,7 @@ __all__ = []
 
 # %% ../../nbs/patches/moves.ipynb #7052440a
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from fastai_xla.objects.left_out import gradient_hooks
+from fastai_xla.patches import table
 from fastai_xla.util import trees
 
 # %% ../../nbs/patches/moves.ipynb #fb1a1570
@@ -51,16 +53,17 @@ def set_data(t: Tensor, value: Any) -> None:
     else:
         SET_DATA(t, value)
 
-# %% ../../nbs/patches/moves.ipynb #3e3cd560
-@functools.cache
+# %% ../../nbs/patches/moves.ipynb #67207a7f
 def hook_moves() -> None:
-    "For every module in this process."
-    convert = nn.Module._apply
+    table.apply()
 
+
+@table.patches("torch.nn:Module._apply", reason="Between XLA and the CPU, `model.to` would make new parameters.")
+def _keeping_parameters(convert: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(convert)
     def _apply(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         before = dict(module._parameters)
-        result = convert(module, *args, **kwargs)  # type: ignore[no-untyped-call]
+        result = convert(module, *args, **kwargs)
         for name, old in before.items():
             new = module._parameters[name]
             if (
@@ -73,4 +76,4 @@ def hook_moves() -> None:
                 module._parameters[name] = old
         return result
 
-    nn.Module._apply = _apply  # type: ignore[method-assign,assignment]
+    return _apply
