@@ -266,7 +266,7 @@ class Replica:
                 torch_xla.sync()
             return self.counter("CachedCompile") + self.counter("UncachedCompile") != before
 
-        collective, self.pending, self.calls, wiring = self.pending, False, 0, self.wiring.end_trace()
+        collective, self.calls, wiring = self.take_collective(), 0, self.wiring.end_trace()
         if collective and self.turns:  # one executable, whatever else each has touched
             with self.waiting("cores"):
                 wirings = self.turns.gather(wiring)
@@ -296,6 +296,15 @@ class Replica:
             self.step.give_up(reason)
         self.flush()
         self.run_trace()
+
+    def defer_collective(self, has_one: bool = True) -> None:
+        "Say that the graph to come `has_one`, which no core may start without the others."
+        self.pending |= has_one
+
+    def take_collective(self) -> bool:
+        "Whether the graph so far has a collective. The caller is to run that graph, or to trace it again."
+        pending, self.pending = self.pending, False
+        return pending
 
     def flush(self) -> None:
         "Run a pending collective now, so that one core can read a tensor without the others."
@@ -375,7 +384,7 @@ class Replica:
         self._post_collectives(self._collectives + 1)
         _fusable(xm.all_reduce)(xm.REDUCE_SUM, tensors, scale=scale)
         self.collectives_traced += 1
-        self.pending = fused
+        self.defer_collective(fused)
         if not fused:  # `sync` would order the outputs by their age, which may differ between cores
             self.dispatch(lambda: private.run_only(tensors), collective=True)
             self.run_trace()

@@ -40,7 +40,8 @@ def _in_own_graph(collective: Callable[..., Any], **fixed: Any) -> Callable[...,
             result = collective(*args, **{**kwargs, **fixed})
         finally:
             _here.in_collective = False
-        replica.pending, replica.users_collectives = True, replica.users_collectives + 1
+        replica.users_collectives += 1
+        replica.defer_collective()
         replica.run_trace()
         return result
 
