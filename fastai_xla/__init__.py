@@ -49,6 +49,9 @@ Modules:
 - `fastai_xla.data.transfer`: A batch, and its way from the host to the device.
 - `fastai_xla.data.warps`: Gather a batch's geometric and lighting transforms, then resample each image once.
 - `fastai_xla.faults`: Turn what went wrong on a core into an error that says what to do.
+- `fastai_xla.hf.export`: Pickle a module's classes and functions as its source.
+- `fastai_xla.hf.learner`: A `Learner` for a Hugging Face model, as it is.
+- `fastai_xla.hf.parts`: A collator's dictionary goes in, and fastai sees logits, labels and a loss.
 - `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
 - `fastai_xla.learner`: fastai's methods, on every core.
