@@ -31,6 +31,7 @@ from torch import Tensor
 
 from fastai_xla.adapters.fingerprints import is_known
 from fastai_xla.adapters.losses import has_no_target
+from fastai_xla.hf.parts import TokenMean
 from fastai_xla.objects.pickling import pack, unpack
 from fastai_xla.objects.walk import names_in
 from fastai_xla.util import trees
@@ -44,6 +45,7 @@ TOTALS = {
     "AvgLoss": ("total", "count"),
     "AvgMetric": ("total", "count"),
     "LossMetric": ("total", "count"),
+    "TokenMean": ("total", "count"),
     "Dice": ("inter", "union"),
     "DiceMulti": ("inter", "union"),
 }
@@ -54,11 +56,15 @@ RESTORE: dict[str, Callable[[Any], Any]] = {"total": torch.tensor, "count": int}
 
 def _kind(metric: Metric) -> str:
     "The class that `metric` has its `accumulate` from, if that is one of `TOTALS`, unchanged."
+    if type(metric).accumulate is TokenMean.accumulate:
+        return "TokenMean"
     return metric.accumulate.__qualname__.partition(".")[0] if is_known(metric.accumulate) else ""
 
 
-def _in_graph(metric: Metric) -> Callable[[Learner], Tensor | float] | None:
+def _in_graph(metric: Metric) -> Callable[[Learner], Any] | None:
     "The function of the learner that gives a batch's value of `metric` on the device, if there is one."
+    if _kind(metric) == "TokenMean":
+        return metric.totals  # type: ignore[no-any-return]
     if _kind(metric) == "LossMetric":
         return lambda learn: getattr(learn.loss_func, metric.attr, 0)
     if _kind(metric) == "AvgMetric":
@@ -69,7 +75,7 @@ def _in_graph(metric: Metric) -> Callable[[Learner], Tensor | float] | None:
 
 
 def _is_users(metric: Metric) -> bool:
-    return not getattr(metric.accumulate, "__module__", "").startswith("fastai.")
+    return not getattr(metric.accumulate, "__module__", "").startswith(("fastai.", TokenMean.__module__))
 
 
 def needs_whole_run(metrics: list[Metric], learn: Learner, users_callbacks: bool) -> bool:
@@ -161,6 +167,8 @@ class Tally:
             self.to_share.add("xb")
         needs_pred = any(_kind(m) != "AvgLoss" for m in self.own)
         self.wanted = {"loss"} | self.to_share | ({"yb", "pred"} if needs_pred else set())
+        # Cuts off what padding has added.
+        self.unpad: Callable[[dict[str, Any], object], dict[str, Any]] = lambda fields, batch: fields
         self.unread: list[StepResult] = []
         self.read: list[StepResult] = []
         if training and self.recorder:
@@ -191,7 +199,7 @@ class Tally:
         count = sum(record.iter <= until for record in self.unread)
         records, self.unread = self.unread[:count], self.unread[count:]
         for record, fields in zip(records, self.replica.fetch([r.fields for r in records]), strict=True):
-            record.fields = fields
+            record.fields = fields = self.unpad(fields, record.batch)
             if self.training and record.scored:
                 self._smooth(fields)
                 self.recorder.losses.append(value := self.recorder.smooth_loss.value)
@@ -235,13 +243,15 @@ class Tally:
     def _score_own(self, record: StepResult) -> None:
         if (
             not self.training
+            and not isinstance(getattr(self.recorder, "loss", None), TokenMean)  # which skips such a batch
             and record.fields["loss"].isnan().any()
             and has_no_target(self.learn.loss_func, record.batch)
         ):
             self.replica.stats.find("no targets", "")
         for (metric, _), value in zip(self.in_graph, record.fields["values"], strict=True):
-            metric.total += value * record.items
-            metric.count += record.items
+            total, count = value if _kind(metric) == "TokenMean" else (value * record.items, record.items)
+            metric.total += total
+            metric.count += int(count)
         if self.own:
             then = _Then(self.learn, **{"yb": (torch.empty(record.items, 0),), "iter": record.iter, **record.fields})
             for metric in self.own:
