@@ -49,6 +49,18 @@ Modules:
 - `fastai_xla.data.transfer`: A batch, and its way from the host to the device.
 - `fastai_xla.data.warps`: Gather a batch's geometric and lighting transforms, then resample each image once.
 - `fastai_xla.faults`: Turn what went wrong on a core into an error that says what to do.
+- `fastai_xla.generate.cache`: Keys and values in tensors of one size.
+- `fastai_xla.generate.choice`: transformers' logits processors and its choice of a token, in fixed shapes.
+- `fastai_xla.generate.decoding`: Answer a request in fixed shapes, with three graphs for each length of prompt.
+- `fastai_xla.generate.forward`: The model's two passes: over the prompts, and over one new token.
+- `fastai_xla.generate.interception`: Send a model's own `generate` down the path of fixed shapes, wherever it is called.
+- `fastai_xla.generate.own_path`: Run `generate` as it is, for what fixed shapes cannot do.
+- `fastai_xla.generate.programs`: Trace a function of named tensors once, and run its graph as often as needed.
+- `fastai_xla.generate.request`: What a call of `generate` asks for, and whether fixed shapes can give it.
+- `fastai_xla.generate.sharing`: Batches of a few sizes, dealt to the cores.
+- `fastai_xla.generate.split_weights`: Bring the few rows of a decoding step to each weight.
+- `fastai_xla.generate.validation`: Refuse a call that cannot give a right answer.
+- `fastai_xla.generation`: `xla_generate`: a Hugging Face model's `generate`, on every core.
 - `fastai_xla.hf.export`: Pickle a module's classes and functions as its source.
 - `fastai_xla.hf.learner`: A `Learner` for a Hugging Face model, as it is.
 - `fastai_xla.hf.parts`: A collator's dictionary goes in, and fastai sees logits, labels and a loss.
