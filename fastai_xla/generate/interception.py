@@ -62,11 +62,12 @@ class _Calls(threading.local):
 
 _calls = _Calls()
 _learners: "weakref.WeakKeyDictionary[Replayer, weakref.ref[nn.Module]]" = weakref.WeakKeyDictionary()
+_replays: "weakref.WeakKeyDictionary[Replica, bool]" = weakref.WeakKeyDictionary()  # the option of the latest call
 
 
-def serve_generate(model: nn.Module, replayer: Replayer) -> None:
+def serve_generate(model: nn.Module, replayer: Replayer, replay: bool) -> None:
     "Let `generate` find the device and the steps of a learner, whose `model` is about to move there."
-    _learners[replayer] = weakref.ref(model)
+    _learners[replayer], _replays[replayer.replica] = weakref.ref(model), replay
     table.apply()
 
 
@@ -140,6 +141,8 @@ def _intercepted(stock: Function, instead: Function) -> Function:
 def _decode(replica: "Replica", model: Model, request: Request) -> Tensor:
     from fastai_xla.generate.decoding import decode  # which imports torch_xla and transformers
 
+    if not _replays[replica]:
+        raise NotFixed("of `replay=False`")
     if not replica.graphs.can_replay():
         raise NotFixed("this torch_xla lacks the calls that replay needs")
     with _with("is_fixed", True):
