@@ -38,7 +38,7 @@ Modules:
 - `fastai_xla.data.feed`: Load and transform batches outside the training process.
 - `fastai_xla.data.images`: Run fastai's stock image transforms as one warp and one table, and send bytes to the device.
 - `fastai_xla.data.indices`: Which items each core reads. Integers only.
-- `fastai_xla.data.padding`: Bring batches of text to a few lengths, without changing what the model computes.
+- `fastai_xla.data.padding`: Bring a collator's batches to a few lengths, with more of its own padding.
 - `fastai_xla.data.plan`: What one core is to load in one pass.
 - `fastai_xla.data.relay`: Give every core a batch at every step, however unevenly a stream was split.
 - `fastai_xla.data.shuffles`: What a loader remembers from one epoch for the next.
@@ -128,12 +128,15 @@ Modules:
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
 - `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
+- `fastai_xla.train.invariance`: Compare a step with and without more padding, and find how long a batch may become.
 - `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
+- `fastai_xla.train.lengths`: Pad batches of mixed lengths where nobody can tell, and say why where somebody could.
 - `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
+- `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
