@@ -17,8 +17,9 @@ from numbers import Real
 from pathlib import Path
 
 from fastai_xla.checkpoints.run import Run, Settings
-from fastai_xla.train.keeping import Call, Keeper, KeepingCallback
+from fastai_xla.train.keeping import FitGroup, Keeper, KeepingCallback
 from fastai_xla.train.loop import OnXLA
+from fastai_xla.util import files
 
 # %% ../nbs/resume.ipynb #11f383d0
 def _seconds(value: object, name: str) -> float:
@@ -51,13 +52,14 @@ class XLAResume(KeepingCallback):
         self.read_from = None if read_from is None else _folder(read_from, "read_from")
         self.stopped = False  # whether the last call ended before its training did
 
-    def keeper(self, call: Call) -> Keeper:
+    def keeper(self, group: FitGroup) -> Keeper:
         models = self.learn.path / self.learn.model_dir
         path, read_from = (models / self.fname).resolve(), self.read_from and (models / self.read_from).resolve()
-        if not isinstance(run := call.runs.get(path), Run):
+        if not isinstance(run := group.runs.get(path), Run):
+            files.access.reserve(path)
             limit = math.inf if self.stop_after is None else self.stop_after
-            run = call.runs[path] = Run(self.learn, Settings(path, read_from, self.every, limit))
-        run.wd, run.report = call.wd, self._report
+            run = group.runs[path] = Run(self.learn, Settings(path, read_from, self.every, limit), group.began)
+        run.wd, run.report = group.wd, self._report
         self._report(run.stopped)
         return run
 

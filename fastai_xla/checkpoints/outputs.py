@@ -26,7 +26,7 @@ from fastcore.xtras import join_path_file
 
 from fastai_xla.checkpoints.attributes import named_callbacks
 from fastai_xla.checkpoints.folder import Checkpoint, CheckpointError, fingerprint
-from fastai_xla.util.files import replacing
+from fastai_xla.util import files
 
 # %% ../../nbs/checkpoints/outputs.ipynb #61caa28c
 def _loggers(learn: Learner) -> Iterator[tuple[str, CSVLogger]]:
@@ -36,7 +36,7 @@ def _loggers(learn: Learner) -> Iterator[tuple[str, CSVLogger]]:
 def read_logs(learn: Learner) -> dict[str, str]:
     for _, cb in _loggers(learn):
         cb.file.flush()
-    return {key: (learn.path / cb.fname).read_text() for key, cb in _loggers(learn)}
+    return {key: Path(f"/proc/self/fd/{cb.file.fileno()}").read_text() for key, cb in _loggers(learn)}
 
 
 def restore_logs(learn: Learner, logs: dict[str, str]) -> None:
@@ -59,7 +59,7 @@ def open_best(learn: Learner) -> dict[str, BinaryIO]:
     for key, cb, path in _best_models(learn):
         if cb.last_saved_path:
             with suppress(FileNotFoundError):
-                found[key] = path.open("rb")
+                found[key] = files.access.open(path)
     return found
 
 
@@ -68,8 +68,8 @@ def restore_best(learn: Learner, checkpoint: Checkpoint) -> None:
         if not (name := checkpoint.manifest.best.get(key)):
             continue
         cb.last_saved_path = path
+        data = checkpoint.paths[name].read_bytes()
         if fingerprint(path) != checkpoint.manifest.files[name]:
-            data = checkpoint.paths[name].read_bytes()
             nothing = SimpleNamespace(load_state_dict=noop)
             try:  # the callback will load it as a pickle
                 load_model(io.BytesIO(data), nothing, nothing, with_opt=False, weights_only=True)
@@ -78,5 +78,5 @@ def restore_best(learn: Learner, checkpoint: Checkpoint) -> None:
                     f"{checkpoint.paths[name]} holds more than weights, and loading it could run code. If you trust "
                     f"it, copy it to {path}."
                 ) from error
-            with replacing(path, noop) as scratch:
-                scratch.write_bytes(data)
+        with files.replacing(path, noop) as scratch:
+            scratch.write_bytes(data)

@@ -1,5 +1,7 @@
 """Where the loop lets a checkpoint be written, and a fit begin in the middle.
 
+The interface by which a checkpoint is written during a fit, and a fit begins in the middle.
+
 Callbacks cannot resume a fit. They can cancel an epoch but not hide it from the other callbacks, and they cannot start a
 pass at its hundredth step. So a `KeepingCallback` hands the loop a `Keeper`, which stands around the fit and its epochs
 and is told of the training steps. It runs between steps and not in them, so they stay replayed."""
@@ -41,19 +43,27 @@ class Keeper(Protocol):
 
 
 @dataclass
-class Call:
+class FitGroup:
     "The fits that the user asked for at once: those of an `xla_*` call, or under `to_xla` of a `fit` or `fine_tune`."
 
     is_open: bool = False
     fits_under_way: int = 0  # a callback may start a fit inside another
+    began: float | None = None  # the `time.monotonic()` from which `stop_after` counts, if not from the first fit
     wd: object = None  # as given to the latest fit
     keeper: Keeper | None = None  # of the innermost fit under way
     runs: dict[object, object] = field(default_factory=dict)  # what keepers pass on from one fit to the next
 
 
+Call = FitGroup
+
+
+class FitRefused(ValueError):
+    "A `Keeper` has declined to begin a fit. Every core raises this, before `before_fit`, so the workers can serve on."
+
+
 class KeepingCallback(Callback):
     "A callback that needs a `Keeper`."
 
-    def keeper(self, call: Call) -> Keeper:
+    def keeper(self, group: FitGroup) -> Keeper:
         "For the fit that is about to begin."
         raise NotImplementedError
