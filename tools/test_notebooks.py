@@ -14,9 +14,15 @@ NOTEBOOKS = sorted(
 )
 
 # Each group runs in one process, and a notebook belongs to the first that matches it. The manual's pages share their
-# workers, except the self-test, which needs its own. The third group puts its own methods on `Learner`, or starts XLA,
-# so it runs apart from whatever packs a learner.
-GROUPS = ("nbs/(index|api|guide/|tutorials/)", "nbs/self_test", "nbs/(learner|report|in_process)", "nbs/")
+# workers, except the self-test, which needs its own. The third group puts its own methods on `Learner`, and the third
+# and fourth start XLA, so they run apart from whatever packs a learner. XLA must start before any backward pass.
+GROUPS = (
+    "nbs/(index|api|guide/|tutorials/)",
+    "nbs/self_test",
+    "nbs/(learner|report|in_process)",
+    r"nbs/(replay/|train/(step|loop|passes)\.|backend/(replica|on_demand)\.|patches/recomputation)",
+    "nbs/",
+)
 
 
 def run(group: str) -> int:

@@ -1,5 +1,7 @@
 """Small tensors that enter and leave a graph as one.
 
+Bundles: small tensors that enter and leave a replayed graph as one.
+
 The host pays about ten microseconds for each result of a graph, whatever its size, and most of a model's tensors are small:
 biases, the weights and statistics of normalization, and the optimizer's state for each. A `Bundle` lays them end to end in
 one buffer. A graph cuts its members out of that, and joins their new values again.
@@ -25,6 +27,8 @@ SMALL = 2**12  # entries
 
 
 class Bundle:
+    "Tensors of one type, laid end to end in one buffer."
+
     def __init__(self, members: list[Tensor]) -> None:
         self.members, self.forms = members, list(map(form_of, members))
         ends = list(accumulate(t.numel() for t in members))

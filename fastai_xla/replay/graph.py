@@ -1,5 +1,7 @@
 """Make a compiled graph from a traced step, for any step that follows the same tape.
 
+Make a compiled `Graph` from a traced step, for any step that follows the same tape.
+
 A `Graph` names each of its inputs and outputs by its place on the tape, so it holds nothing of the step that it was made
 from but constants. Its inputs are found by their device memory, which `GraphBuilder` notes before anything is traced on
 them. Its outputs are the inputs that the step changed, which it updates in place where the device allows, and the tensors
@@ -27,7 +29,7 @@ from torch.autograd.graph import Node
 from fastai_xla.ops.backward import history
 from fastai_xla.ops.copies import own_value
 from fastai_xla.replay.bundles import Bundle, new_bundles
-from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, has_views, kind_of, storage_of
+from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, has_views, spec_of, storage_of
 from fastai_xla.replay.tape import Tape, swap, template_of
 from fastai_xla.util import trees
 from fastai_xla.util.interrupts import uninterrupted
@@ -69,6 +71,9 @@ class Graph:
         return all(bundle.members for bundle in self.bundled) and not any(map(has_views, map(take, self.rebound)))
 
 
+NO_GRAPH = Graph(b"", [], [], [], slice(0), True)  # of a step that has made no call
+
+
 def _views_of_state(kept: dict[int, Tensor], of_inputs: set[int]) -> Iterator[int]:
     "A graph's results are not views of each other. That matters for state, which a later step may change."
     sharing: defaultdict[int, dict[int, Tensor]] = defaultdict(dict)
@@ -78,7 +83,7 @@ def _views_of_state(kept: dict[int, Tensor], of_inputs: set[int]) -> Iterator[in
         if len({t.shape for t in group.values()}) > 1 and not any(t.requires_grad for t in group.values()):
             yield max(group)
 
-
+# %% ../../nbs/replay/graph.ipynb #d0afc3eb
 class GraphBuilder:
     "Follows the tracing of `tape`. `batch` is the tensors that last for this step only."
 
@@ -179,16 +184,16 @@ class GraphBuilder:
 
     def _watched(self) -> list[int]:
         "The slots of the batch's tensors whose gradient the step has asked for, as a gradient penalty does."
-        kind = self.tape.live.kind
-        batch = {slot: t for slot, t in self.tape.inputs.items() if id(t) in self.batch and not kind(t).requires_grad}
-        return [slot for slot, t in batch.items() if t.requires_grad and t.is_leaf and t.shape == kind(t).shape]
+        spec = self.tape.live.spec
+        batch = {slot: t for slot, t in self.tape.inputs.items() if id(t) in self.batch and not spec(t).requires_grad}
+        return [slot for slot, t in batch.items() if t.requires_grad and t.is_leaf and t.shape == spec(t).shape]
 
     def _obstacles(self, kept: dict[int, Tensor], watched: list[int], overwrite: bool) -> Iterator[str]:
         "Each reason that a graph cannot leave behind what the step has."
         tape, line = self.tape, self.tape.line_of
         yield from self._faults
         for slot, t in tape.inputs.items():
-            if slot not in watched and kind_of(t) != tape.live.kind(t):
+            if slot not in watched and spec_of(t) != tape.live.spec(t):
                 where = line(slot, changing=True)
                 yield f"the step changes the shape or `requires_grad` of a tensor that outlives it at {where}"
         lasting = {storage_of(t) for t in tape.inputs.values() if id(t) not in self.batch}

@@ -1,5 +1,7 @@
 """Answer a read from the host's copy of the batch, where the value follows from that alone.
 
+Answer a read from the host's copy of the batch, where the value follows from the batch alone.
+
 Transformers ask whether their mask hides anything, and a loss must know how many targets count. Asking the device would
 make every step wait for the one before. So a step keeps a log of the calls that take only the batch and what follows from
 it, and makes them again on the CPU if one of their results is read. A step that follows a tape has its calls there
@@ -56,6 +58,8 @@ class _Copy:
 
 
 class HostCopies:
+    "The tensors of one step whose values the host has, or can work out."
+
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}
         self._log: list[tuple[Function, Any, list[Any], list[_Copy]]] = []

@@ -1,5 +1,7 @@
 """The weights and other state between replayed steps.
 
+`Live`: the newest values of the weights and other state, between replayed steps.
+
 A graph gives its results as new tensors. Copying those into the learner's own would cost more than the step, so `Live`
 holds the newest value of each, for the next graph to take. Until then the learner's tensor is *stale*, and where the graph
 has reused its memory it cannot even be read. Whatever touches one has it `expose`d first, and the end of a pass writes
@@ -18,7 +20,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -30,7 +32,8 @@ from fastai_xla.util.interrupts import uninterrupted
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
-# %% ../../nbs/replay/live.ipynb #e0524866
+# %% ../../nbs/replay/live.ipynb #e1f30080
+no_torch_function: Any = torch._C.DisableTorchFunction  # around calls of our own, which no mode or subclass is to see
 UNSEEN = "a tensor that was computed where replay cannot see"
 
 
@@ -39,8 +42,8 @@ class Unreplayable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Kind:
-    "All that PyTorch's calls can learn of a tensor without reading it. Equal kinds are one object."
+class TensorSpec:
+    "All that PyTorch's calls can learn of a tensor without reading it. Equal specs are one object."
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -48,11 +51,11 @@ class Kind:
     requires_grad: bool
 
 
-_kind = functools.cache(Kind)
+_spec = functools.cache(TensorSpec)
 
 
-def kind_of(t: Tensor) -> Kind:
-    return _kind(tuple(t.shape), t.stride(), t.dtype, t.requires_grad)
+def spec_of(t: Tensor) -> TensorSpec:
+    return _spec(tuple(t.shape), t.stride(), t.dtype, t.requires_grad)
 
 
 def storage_of(t: Tensor) -> int:
@@ -74,10 +77,10 @@ def is_ordinary(t: Tensor) -> bool:
 class _Known:
     tensor: "weakref.ref[Tensor]"
     storage: int
-    kind: Kind
+    spec: TensorSpec
     newer: Tensor | None = None
 
-
+# %% ../../nbs/replay/live.ipynb #d59786cc
 UPSET, MOST_UPSET = 4, 10  # a bundle that has to be opened or replaced within a pass counts 4, and each run takes 1 off
 
 
@@ -91,10 +94,10 @@ class Live:
         self._by_id: dict[int, _Known] = {}
         self._by_storage: dict[int, int] = {}
 
-    def kind(self, t: Tensor) -> Kind:
-        "Of a tensor from outside the step."
+    def spec(self, t: Tensor) -> TensorSpec:
+        "The spec of a tensor from outside the step. Raises `Unreplayable` if it cannot be an input of a graph."
         if known := self._by_id.get(key := id(t)):
-            return known.kind
+            return known.spec
         if not is_ordinary(t) or t.grad_fn is not None:
             raise Unreplayable(f"takes {UNSEEN}")
         if t.numel() and self.replica.graphs.pending([t])[0]:
@@ -103,13 +106,13 @@ class Live:
             raise Unreplayable("takes a weight with a hook on its gradient")
         if self._by_storage.setdefault(storage := storage_of(t), key) != key:
             raise Unreplayable("takes a view of another of the step's tensors, made outside the step")
-        self._by_id[key] = _Known(weakref.ref(t, lambda _: self._forget(key)), storage, kind := kind_of(t))
-        return kind
+        self._by_id[key] = _Known(weakref.ref(t, lambda _: self._forget(key)), storage, spec := spec_of(t))
+        return spec
 
-    def known_kinds(self, ids: Iterable[int]) -> list[Kind] | None:
+    def known_specs(self, ids: Iterable[int]) -> list[TensorSpec] | None:
         "Of the tensors with these `ids`, if all are known."
         found = list(map(self._by_id.get, ids))
-        return [known.kind for known in found if known] if all(found) else None
+        return [known.spec for known in found if known] if all(found) else None
 
     def follow_storage(self, t: Tensor) -> bool:
         "Call it after `t.data = ...`. Returns whether the new storage is no other known tensor's."
@@ -140,6 +143,12 @@ class Live:
         if self._by_id:
             self._write([self._by_storage.get(storage_of(t), 0) for t in tensors if is_ordinary(t)], upsets=True)
 
+    def sync(self) -> None:
+        "Run whatever has been traced outside a tape."
+        if self.needs_sync:
+            self.needs_sync = False
+            self.replica.run_trace(queue=True)  # the last step runs while this one is traced
+
     def write_back(self) -> None:
         self._write(list(self._by_id), upsets=False)
 
@@ -150,7 +159,7 @@ class Live:
             self.needs_sync = True
             if self.replica.mesh:  # `assign` would wait for the same, and that would look like tracing
                 self.replica.wait()
-            with uninterrupted(), torch.no_grad(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            with uninterrupted(), torch.no_grad(), no_torch_function():
                 for known in found:
                     if (t := known.tensor()) is not None and known.newer is not None:
                         t._fix_weakref()  # type: ignore[attr-defined]  # a gradient may be held by C++ alone
@@ -177,7 +186,7 @@ class Live:
     def _is_intact(self, bundle: Bundle) -> bool:
         try:
             for t in bundle.members:
-                self.kind(t)
+                self.spec(t)
         except Unreplayable:
             return False
         return list(map(form_of, bundle.members)) == bundle.forms
@@ -198,7 +207,7 @@ class Live:
         "Give back their own values to the tensors with these ids, and to all that are bundled with them."
         bundles = dict.fromkeys(filter(None, map(self.bundle_of.get, keys)))
         if newer := {bundle: bundle.value for bundle in bundles if bundle.is_newer and bundle.value is not None}:
-            with uninterrupted(), torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            with uninterrupted(), no_torch_function():
                 for bundle, flat in zip(newer, self.replica.download(list(newer.values())), strict=True):
                     values = self.replica.upload([bundle.cut(flat, t) for t in bundle.members])
                     for t, value in zip(bundle.members, values, strict=True):
@@ -238,3 +247,5 @@ class Live:
         for t, buffer in zip(computed, replica.graphs.buffers(computed), strict=True):
             users[buffer][storage_of(t)] = t
         self.separate([t for sharing in users.values() for t in list(sharing.values())[1:]])
+        self.needs_sync = True
+        self.sync()

@@ -1,5 +1,7 @@
 """Turn an operand that changes from step to step into an input of the graph.
 
+Turn a Python number that changes from step to step into an input of the replayed graph.
+
 A loss's weight, a temperature and the step size of PyTorch's optimizers reach the device as Python numbers, which a graph
 would fix. For the arithmetic and the comparisons listed here, the number is kept out of the call's key, and once it has been seen to change, a
 tensor takes its place. A number that changes anywhere else makes another tape.

@@ -1,10 +1,10 @@
 """The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 
-Each call that involves the device is a `Node`, found from the one before by the call's *key*: the function, its arguments
-with each tensor reduced to a numbered `Slot`, the shape, type and flags of tensors that it is the first to use, and the
-state of autograd and autocast. Steps that begin alike share their first nodes, so the tapes form a tree. Two steps that
-reach the same node have made the same calls, and PyTorch would have traced the same graph for both. The model's own
-tensors have the first slots of every tape, and their kinds choose the tree.
+`Tape`: the PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
+
+Each call that involves the device is a `Node`, found from the one before by the call's `Key`. Steps that begin alike share
+their first nodes, so the tapes form a tree. Two steps that reach the same node have made the same calls, and PyTorch would
+have traced the same graph for both. The model's own tensors have the first slots of every tape.
 
 A step that follows a tape computes nothing. Each call gives *placeholders*: tensors on the `meta` device, which hold no
 data, so that code which got round the tape fails and cannot compute with a wrong value. When values are needed after all,
@@ -30,16 +30,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, names_device
+from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place
 from fastai_xla.replay import numbers
-from fastai_xla.replay.live import Kind, Live, Unreplayable
+from fastai_xla.replay.keys import SLOTS, UNHELD, VALUES, Constants, Key, Slot, Value
+from fastai_xla.replay.live import Live, TensorSpec, Unreplayable
 
-# %% ../../nbs/replay/tape.ipynb #f41a7116
-@dataclass(frozen=True, eq=False)
-class Slot:
-    "A tensor of a step, by the order in which it appeared."
-
-    index: int
+# %% ../../nbs/replay/tape.ipynb #0f317f4d
+ROOT = Key(object, (), (), False, False, ())  # of the node before the first call
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,25 +52,19 @@ class Made:
 class Node:
     "One call, made after all those on the way to it."
 
-    key: Any = None
+    key: Key = ROOT
     result: Any = None  # with a `Made` for each tensor, and an `Answer` for anything else
     number: float | None = None  # the call's operand, if it is one that can become an input
     varies: bool = False  # that operand has had another value
     collective: bool = False
     children: dict[Hashable, "Node"] = field(default_factory=dict)
     usual: "Node | None" = None  # the child that was taken last
-    signature: Any = None  # of a call that is sure to have its key and its number
+    signature: Any = None  # with `number` in its place; a call that has it needs no look-up
     slots: Sequence[int] = ()  # of its arguments
     line: str = ""  # the user's, in case the call turns out to prevent a replay
 
     def __post_init__(self) -> None:
-        self.slots = _slots_in(self.key[1]) if self.key else ()
-
-    def call(self, values: Mapping[int, Tensor] | Sequence[Tensor]) -> tuple[Function, Arguments, Keywords]:
-        "The call without its `number`, on the tensors that `values` has in its slots."
-        func, parts, names = self.key[:3]
-        arguments, count = rebuild((tuple, *parts), values), len(parts) - len(names)
-        return func, arguments[:count], dict(zip(names, arguments[count:], strict=True))
+        self.slots = _slots_in(self.key.arguments)
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,52 +74,9 @@ class Answer:
     value: object
 
 
-class Value:
-    "Marks an argument in a key that is compared by its type and its value."
-
-
-class _Slots(dict[int, Slot]):
-    def __missing__(self, index: int) -> Slot:
-        return self.setdefault(index, Slot(index))
-
-
-class Constants:
-    "The immutable arguments that layers pass at every step, by `id`."
-
-    MOST = 2000
-
-    def __init__(self) -> None:
-        self._parts: dict[int, Hashable] = {}
-        self._held: list[object] = []
-        self._checked = 0
-
-    def add(self, x: object, part: Hashable) -> None:
-        if len(self._held) < self.MOST and id(x) not in self._parts:
-            self._held.append(x)
-            self._parts[id(x)] = part
-
-    def parts(self) -> dict[int, Hashable]:
-        "Without those that were made for one call."
-        if self._checked != len(self._held):
-            counts = list(map(sys.getrefcount, self._held))
-            self._held = [x for x, count in zip(self._held, counts, strict=True) if count > _UNHELD]
-            self._parts, self._checked = {id(x): self._parts[id(x)] for x in self._held}, len(self._held)
-        return self._parts
-
-
-SLOTS = _Slots()
-VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
 ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
-STRAYS = object()
+CACHE_MISS = object()
 _OTHER_VALUES = np.generic, type, complex, Enum
-(_UNHELD,) = map(sys.getrefcount, [object()])
-
-
-def involves_device(part: object) -> bool:
-    "Whether part of a key has a tensor on the device, or asks for one."
-    if type(part) is tuple:
-        return any(map(involves_device, part))
-    return type(part) is Slot or names_device(part, "xla")
 
 
 def _is_answer(result: object) -> bool:
@@ -166,10 +114,10 @@ class Start:
     "What tapes have before their first call: those `residents` that can be inputs, and the constants."
 
     def __init__(self, residents: list[Tensor], live: Live, constants: Constants) -> None:
-        self.live, self.constants, self.held, self.kinds = live, constants, list[Tensor](), list[Kind]()
+        self.live, self.constants, self.held, self.specs = live, constants, list[Tensor](), list[TensorSpec]()
         for t in residents:
             with suppress(Unreplayable):  # it matters only to a step that uses it
-                self.kinds.append(live.kind(t))
+                self.specs.append(live.spec(t))
                 self.held.append(t)
         self.inputs = dict(enumerate(self.held))
         self.parts: dict[int, Hashable] = {id(t): SLOTS[index] for index, t in self.inputs.items()}
@@ -178,7 +126,7 @@ class Start:
     def is_current(self) -> bool:
         return self.live.watched is self.parts
 
-
+# %% ../../nbs/replay/tape.ipynb #ed9273cb
 class Tape:
     """One step's way through the tree that starts at `root`, up to the point where its graph runs.
 
@@ -246,16 +194,16 @@ class Tape:
     def kept(self) -> dict[int, Tensor]:
         "The tensors that the step has made, and that something still holds."
         if self._held is not None:  # a placeholder has nothing but Python to hold it
-            return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > _UNHELD}
+            return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > UNHELD}
         found = {i: self.tensor(i) for i in range(len(self._refs)) if i not in self.inputs}
-        held = {i for i, count in zip(found, map(sys.getrefcount, found.values()), strict=True) if count > _UNHELD}
+        held = {i for i, count in zip(found, map(sys.getrefcount, found.values()), strict=True) if count > UNHELD}
         # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss's history.
         return {i: t for i, t in found.items() if t is not None and (i in held or not (t.is_leaf and t.requires_grad))}
 
     def line_of(self, slot: int, changing: bool = False) -> str:
         "Where the step first met the tensor in `slot`, or with `changing` where it last changed that in place."
         if changing:
-            found = (node for node in reversed(self.path) if slot in node.slots[:1] and _changes_first(node.key[0]))
+            found = (node for node in reversed(self.path) if slot in node.slots[:1] and _changes_first(node.key.func))
         else:
             found = (node for node in self.path if slot in node.slots or slot in _slots_in(node.result))
         return next((node.line for node in found if node.line), "the training loop")
@@ -266,9 +214,9 @@ class Tape:
         return [slot for slot in dict.fromkeys((*most, *self.inputs)) if slot in self.inputs]
 
     def _take_input(self, t: Tensor) -> Slot:
-        kind, index = self.live.kind(t), self.add(t)
+        spec, index = self.live.spec(t), self.add(t)
         self.inputs[index] = t
-        self.new_inputs.append(kind)
+        self.new_inputs.append(spec)
         if (grad := t.grad) is not None:
             self._take_grad(index, grad)
         return SLOTS[index]
@@ -278,17 +226,17 @@ class Tape:
         self.new_inputs.append((index, self.grads[index]))
 
     def _take_all(self, tensors: list[Any]) -> None:
-        "Take `tensors` at one go, if all are new inputs of a known kind and have no gradient, as an optimizer's state."
+        "Take `tensors` at one go, if all are new inputs of a known spec and have no gradient, as an optimizer's state."
         ids, held = list(map(id, tensors)), self._held
-        kinds = self.live.known_kinds(ids)
-        if held is None or not kinds or len(set(ids).difference(self._parts)) < len(ids):
+        specs = self.live.known_specs(ids)
+        if held is None or not specs or len(set(ids).difference(self._parts)) < len(ids):
             return
         if all([grad is None for grad in map(_grad, tensors)]):
             indexes = range(len(held), len(held) + len(ids))
             held += tensors
             self._parts.update(zip(ids, map(SLOTS.__getitem__, indexes), strict=True))
             self.inputs.update(zip(indexes, tensors, strict=True))
-            self.new_inputs += kinds
+            self.new_inputs += specs
 
     # Calls
 
@@ -327,18 +275,18 @@ class Tape:
         return part
 
     def signature(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-        "A call, and the state of autograd and autocast."
+        "The fields of a call's `Key`, but for its new inputs."
         autocast = _any_autocast() and torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
         described = self.describe_all((*args, *kwargs.values()) if kwargs else args)
         return func, described, tuple(kwargs), torch.is_grad_enabled(), autocast
 
     def repeat(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> Any:
-        "The answer to a call that has the usual signature at this point and takes no new input, or else `STRAYS`."
+        "The answer to a call that has the usual signature at this point and takes no new input, or else `CACHE_MISS`."
         node = self.node.usual
         if node is None or (usual := node.signature) is None or usual[0] != func:
-            return STRAYS
+            return CACHE_MISS
         if self.signature(func, args, kwargs) != usual or self.new_inputs:
-            return STRAYS
+            return CACHE_MISS
         self.node = node
         self.path.append(node)
         return self.answer(node.result)
@@ -361,8 +309,8 @@ class Tape:
         held, first, self._recalled = self._held, self._recalled, len(self.path)
         assert held is not None
         for position, node in enumerate(self.path[first:], first):
-            if not node.slots or matters(held[node.slots[0]]) or "out" in node.key[2]:
-                func, args, kwargs = node.call(held)
+            if not node.slots or matters(held[node.slots[0]]) or "out" in node.key.keywords:
+                func, args, kwargs = node.key.call(held)
                 if (number := self.number_at(position)) is not None:
                     args, kwargs = numbers.put_in(func, args, kwargs, number)
                 yield func, args, kwargs, self.answer(node.result)
@@ -405,16 +353,3 @@ class Tape:
         elif type(result) is not Answer:
             for part, real_part in zip(result, real, strict=True):
                 self.fill(part, real_part, values)
-
-
-def rebuild(part: object, values: Mapping[int, Tensor] | Sequence[Tensor]) -> Any:
-    "The argument that `Tape.describe` turned into `part`."
-    if type(part) is Slot:
-        return values[part.index]
-    if type(part) is not tuple:
-        return part
-    cls, *rest = part
-    if cls is Value:
-        return rest[0]("nan") if rest[1] is None and rest[0] is not type(None) else rest[1]
-    parts = [rebuild(p, values) for p in rest]
-    return slice(*parts) if cls is slice else cls(parts)
