@@ -109,13 +109,19 @@ Modules:
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
 - `fastai_xla.replay.arguments`: Put a call's arguments into a form that a graph can take at every step.
 - `fastai_xla.replay.bundles`: Small tensors that enter and leave a graph as one.
+- `fastai_xla.replay.cache`: The tapes that a learner has recorded, and their compiled graphs.
+- `fastai_xla.replay.dispatch`: What becomes of one PyTorch call in a step.
+- `fastai_xla.replay.examples`: A replayer with no learner around it.
 - `fastai_xla.replay.graph`: Make a compiled graph from a traced step, for any step that follows the same tape.
 - `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from that alone.
-- `fastai_xla.replay.later_reasons`: What else would keep a traced step from being replayed.
+- `fastai_xla.replay.keys`: What makes two PyTorch calls the same call.
 - `fastai_xla.replay.live`: The weights and other state between replayed steps.
+- `fastai_xla.replay.misses`: When to keep trying to replay, and what to tell the user.
 - `fastai_xla.replay.numbers`: Turn an operand that changes from step to step into an input of the graph.
+- `fastai_xla.replay.reader`: Give a step the value of a tensor, and still replay it.
 - `fastai_xla.replay.replayer`: Decide, call by call, whether a step is replayed or traced.
 - `fastai_xla.replay.runner`: Give a compiled graph a step's tensors, and the step its results.
+- `fastai_xla.replay.states`: Following a tape, recording one, or tracing.
 - `fastai_xla.replay.tape`: The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 - `fastai_xla.replay.unseen`: Bring them to the tape's notice.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
