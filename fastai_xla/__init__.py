@@ -15,6 +15,7 @@ Modules:
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
+- `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
 - `fastai_xla.backend.reads`: Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
@@ -75,34 +76,28 @@ Modules:
 - `fastai_xla.objects.storages`: Describe, send and rebuild many tensors and arrays at once.
 - `fastai_xla.objects.unloadable`: Send an object whose ordinary pickle would not load.
 - `fastai_xla.objects.walk`: Tell the user's code from installed code, and name what an object holds.
-- `fastai_xla.ops.backward`: Leave gradients that can be changed in place.
+- `fastai_xla.ops.backward`: Gradients that can be changed in place, and differentiated again.
 - `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
-- `fastai_xla.ops.comparisons`: Answer `torch.equal`, `allclose` and `in` with an ordinary read.
 - `fastai_xla.ops.copies`: Copy where PyTorch copies, and into a buffer of its own.
-- `fastai_xla.ops.distances`: Norms of order 0 and infinity, and what is built on them.
 - `fastai_xla.ops.draws`: Dropout and coin tosses at the rate that was asked for.
-- `fastai_xla.ops.elementwise`: Arithmetic that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.ops.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.ops.experts`: A mixture of experts, in shapes that do not depend on the routing.
-- `fastai_xla.ops.formulas`: Activations, norms and losses that XLA gets wrong or leaves to the CPU.
-- `fastai_xla.ops.functions`: PyTorch's functions that XLA computes otherwise, or cannot run.
+- `fastai_xla.ops.indexing`: Subscripts and indices that PyTorch takes and XLA does not.
 - `fastai_xla.ops.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
-- `fastai_xla.ops.pooling`: The options of pooling that XLA gets wrong.
-- `fastai_xla.ops.promotion`: Operands of two types, in the type that PyTorch gives them.
-- `fastai_xla.ops.reductions`: Sums and extremes that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.reading`: The calls that need a tensor's value on the host.
 - `fastai_xla.ops.registry`: What happens to a PyTorch call on the device, and why.
-- `fastai_xla.ops.replacing`: All the functions that take the place of PyTorch's on one core.
+- `fastai_xla.ops.replacing`: Put the registry to work, for all code on the device.
 - `fastai_xla.ops.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
-- `fastai_xla.ops.second_order`: Let a gradient penalty reach through `einsum` and max pooling.
 - `fastai_xla.ops.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.ops.windows`: Sliding windows and sampling at a grid, without a CPU fallback.
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
+- `fastai_xla.patches.gru`: Undo torch_xla's replacement of `nn.GRU`.
 - `fastai_xla.patches.moves`: Keep a weight the same object, wherever it goes.
-- `fastai_xla.patches.pretrained`: `save_pretrained` for a model that is on the device.
 - `fastai_xla.patches.recomputation`: `torch.utils.checkpoint` on XLA, whoever calls it.
 - `fastai_xla.patches.settings`: Turn `torch.compile` and inference mode off while a learner runs.
 - `fastai_xla.patches.table`: Everything that is patched in torch or transformers, with one way in and one way out.
 - `fastai_xla.patches.transformers`: What transformers needs in a worker, and on XLA.
+- `fastai_xla.patches.unseen`: Patches that let replay see them.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
@@ -123,7 +118,6 @@ Modules:
 - `fastai_xla.replay.runner`: Give a compiled graph a step's tensors, and the step its results.
 - `fastai_xla.replay.states`: Following a tape, recording one, or tracing.
 - `fastai_xla.replay.tape`: The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
-- `fastai_xla.replay.unseen`: Bring them to the tape's notice.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
 - `fastai_xla.resume`: `XLAResume`: run the same cell again, and go on from the same step.
 - `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.

@@ -1,5 +1,7 @@
 """Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 
+Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
+
 A *read*, such as `.item()`, and a *fallback*, an operation that XLA hands to the CPU, both run the graph behind their
 tensor at once, and leave it pending. A collective in that graph would run again with the step, and on one core alone if
 only that core reads. So while a collective is pending, `ReadDetector` runs the step's graph, with the other cores, before
@@ -17,13 +19,14 @@ __all__ = []
 import os
 import sys
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import FrameType
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from fastai_xla.backend import modes
 from fastai_xla.objects.walk import OURS, STDLIB, is_users
 from fastai_xla.util import trees
 
@@ -94,7 +97,6 @@ class Core(Protocol):
     pending: bool
     fuse_collectives: bool
     calls: int
-    falling_back: dict[str, set[str]]
 
     @property
     def turns(self) -> object:
@@ -130,6 +132,12 @@ class ReadDetector:
 
     def run(self, func: Function, args: Arguments, kwargs: Keywords, instead: Function | None = None) -> Any:
         "The result of `func`, or of the function to call `instead`."
+        if torch._C._len_torch_function_stack():  # a checkpoint runs the step's calls within the backward pass
+            with modes.set_aside():
+                return self._run(func, args, kwargs, instead)
+        return self._run(func, args, kwargs, instead)
+
+    def _run(self, func: Function, args: Arguments, kwargs: Keywords, instead: Function | None) -> Any:
         replica, read = self.replica, is_read(func, args, kwargs)
         if read:
             replica.flush()
@@ -137,16 +145,11 @@ class ReadDetector:
             replica.flush()
             replica.fuse_collectives = False
         fetched, views = replica.fetches(), self._pending_views(args) if replica.turns else ()
-        lines = replica.falling_back.get(name_of(func), ())  # a fallback runs the graph behind its arguments
-        runs_graph = lines and users_line() in lines
-        with replica.graphs.told_apart(replica.wiring.of_arguments(args, kwargs)) if runs_graph else nullcontext():
-            result = replica.wiring.call(func, instead or func, args, kwargs)
+        result = replica.wiring.call(func, instead or func, args, kwargs)
         if replica.turns and not read and (result is None or trees.tensors(result)):
             replica.calls = hash((replica.calls, name_of(func), *views, *(x for x in args if type(x) is int)))
         if replica.fetches() != fetched or read:
             self.stops += 1
-            if not read:
-                replica.falling_back.setdefault(name_of(func), set()).add(users_line())
             before, self._counts = self._counts, replica.fallbacks()
             ops = [op for op, count in self._counts.items() if count != before.get(op) and "_local_scalar" not in op]
             for op in () if read else ops:

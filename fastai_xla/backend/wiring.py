@@ -1,5 +1,7 @@
 """Keep a traced graph from running the program of another that torch_xla hashes alike.
 
+Keep a traced graph from running the program of another that torch_xla hashes alike.
+
 The remedy is `Graphs.wiring` of the graph's outputs, which costs as much as tracing them. So the calls of a trace are
 folded into a quick *outline*, of which tensor each has taken, and the wiring is worked out once for each outline. The outline
 itself would not do for the hash: a call whose result nothing uses would change it, and so cost a compile."""
@@ -9,18 +11,22 @@ itself would not do for the hash: a call whose result nothing uses would change 
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/backend/wiring.ipynb #9917e87e
+# %% ../../nbs/backend/wiring.ipynb #5dc4448b
+import uuid
+from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch_xla
 from torch import Tensor
 
-from fastai_xla.backend.private import Graphs, in_own_type
+from fastai_xla.backend.private import Graphs, download, in_own_type
 from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of
 from fastai_xla.objects.walk import live_tensors
 from fastai_xla.util import trees
 
 MOST_OUTLINES = 10_000
+MOST_VALUES = 500_000  # in one outline. Code that only ever reads its results never ends its trace
 QUESTIONS = frozenset(("shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_cpu", "__len__"))
 _own_calls: Any = torch._C.DisableTorchFunction
 
@@ -28,6 +34,15 @@ _own_calls: Any = torch._C.DisableTorchFunction
 def _values(tensors: list[Tensor]) -> list[Tensor]:
     "What lies inside those on the device. To ask about a view itself would renew it, and so change the trace."
     return [torch._from_functional_tensor(t) for t in tensors if torch._is_functional_tensor(t)]
+
+
+def fetch_for_fallback(tensors: list[Tensor]) -> list[Tensor]:
+    "What torch_xla's kernel for `aten::_to_cpu` does, with the graph behind `tensors` told apart from others."
+    graphs = Graphs()
+    torch_xla._XLAC._xla_increment_counter("xla::_to_cpu", 1)
+    pending = graphs.only([t for t in tensors if t.device.type == "xla"], computed=False) if graphs.can_replay() else []
+    with graphs.told_apart(graphs.wiring(pending)) if pending else nullcontext():
+        return download(tensors)
 
 
 class Wiring:
@@ -57,6 +72,9 @@ class Wiring:
         name = name_of(func)
         if not self.is_on or name in QUESTIONS:
             return make(*args, **kwargs)
+        if len(self._numbers) > MOST_VALUES:
+            self._numbers, self._through_views = {}, self._pending(self._through_views)
+            self.outline = hash(uuid.uuid4())  # like no other, since the numbers begin again
         tensors = trees.tensors((args, kwargs))
         with _own_calls():
             taken = self._number(_values(tensors))

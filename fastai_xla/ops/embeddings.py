@@ -1,5 +1,7 @@
 """`Embedding` and `EmbeddingBag`, with every option.
 
+Replacements for `F.embedding` and `F.embedding_bag`, with every option.
+
 XLA has no sparse tensors, so `sparse=True` gives a dense gradient with the same values. Bags and `max_norm`, which XLA
 leaves to the CPU, are written with masks, so that their shapes are fixed.
 
@@ -22,6 +24,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend.reads import Arguments
+from fastai_xla.ops.registry import FALLS_BACK, replaces
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -46,6 +49,10 @@ def _shorten(weight: Tensor, lookups: Tensor, max_norm: float, norm_type: float)
         weight.mul_(scale[:, None].to(weight.dtype))
 
 
+@replaces(
+    F.embedding,
+    reason="XLA has no sparse gradient, leaves `max_norm` to the CPU, and aborts on an index from `max` or `sort`.",
+)
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -77,6 +84,7 @@ def _reduce_bags(rows: Tensor, bag: Tensor, bags: int, mode: str) -> Tensor:
     return out[:bags].to(rows.dtype)
 
 
+@replaces(F.embedding_bag, reason=FALLS_BACK)
 def embedding_bag(
     input: Tensor,
     weight: Tensor,

@@ -2,15 +2,21 @@
 
 The registry of the PyTorch functions that are replaced on the device, each with its reason.
 
-A module of `ops` enters its own functions with a decorator. Entering one changes nothing in PyTorch: a step, and
-`ops.replacing` outside a step, look each call up. So an entry serves whoever makes the call, be it a stock layer, a library
+A module of `ops` enters its own functions with a decorator. Entering one changes nothing in PyTorch: `ops.replacing`
+puts the entries to work, in a step and outside one. An entry serves whoever makes the call, be it a stock layer, a library
 or the user.
 
 | Decorator | Its function is given | Use |
 | --- | --- | --- |
+| `kernel` | The operator's arguments, from PyTorch's dispatcher | The first choice, unless it needs XLA's own operator |
 | `replaces` | The call's arguments | Another way to compute the result. A function has at most one |
+| `replaces_builtin` | The same | As `replaces`, with the forms in place and with `out` |
 | `wraps` | What would have been called, then the arguments | Mend the arguments or the result |
 | `rewrites` | The call's arguments, above the tape | Turn one call into several, such as a computation and a read |
+
+A kernel lies beneath autograd and functionalization. So one serves every alias of its operator, its forms in place and with
+`out`, and its uses inside PyTorch, and the gradient is PyTorch's formula. But it hides XLA's own kernel, which torch 2.8 has no
+way to call, it cannot be a view, and it cannot mend an operator whose gradient's formula is the trouble.
 
 A replacement or a wrapper is called only if the call involves the device, and its own calls are not looked up again. A
 replayed step skips it, so it must depend on its arguments alone. A rewrite runs at every step, and its calls are looked up
@@ -25,7 +31,7 @@ __all__ = []
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, TypeVar
 
 import torch
@@ -33,14 +39,17 @@ from torch import Tensor
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
+aten = torch.ops.aten
+FALLS_BACK = "XLA leaves it to the CPU, which is slow and ends replay."
 
 # %% ../../nbs/ops/registry.ipynb #2ab66933
 class Role(IntEnum):
     "How an entry takes part in a call, from the innermost to the outermost."
 
-    REPLACES = 0
-    WRAPS = 1
-    REWRITES = 2
+    KERNEL = 0
+    REPLACES = 1
+    WRAPS = 2
+    REWRITES = 3
 
 
 @dataclass(frozen=True)
@@ -68,11 +77,13 @@ def named(names: str, owners: Iterable[object] = (torch, Tensor, torch.special))
 
 
 def _enter(role: Role, *targets: Function | str, reason: str, with_replica: bool = False) -> Callable[[F], F]:
-    functions = [f for target in targets for f in (named(target) if isinstance(target, str) else [target])]
+    functions = dict.fromkeys(f for target in targets for f in (named(target) if isinstance(target, str) else [target]))
 
     def decorate(function: F) -> F:
-        for entry in REGISTRY if role != Role.WRAPS else ():
-            if entry.role == role and entry.target in functions and entry.reason != reason:
+        for entry in [entry for entry in REGISTRY if entry.role == role and entry.target in functions]:
+            if entry.reason == reason:  # its notebook's cell is running again
+                REGISTRY.remove(entry)
+            elif role != Role.WRAPS:
                 raise ValueError(f"`{entry.target.__name__}` has an entry already: {entry.reason}")
         REGISTRY.extend(Entry(target, function, reason, role, with_replica) for target in functions)
         return function
@@ -94,16 +105,52 @@ def rewrites(*targets: Function | str, reason: str) -> Callable[[F], F]:
     "As `replaces`, for a function that runs above the tape."
     return _enter(Role.REWRITES, *targets, reason=reason)
 
+
+def kernel(*operators: Function, reason: str) -> Callable[[F], F]:
+    "Make the decorated function XLA's kernel for `operators`, such as `aten.logit.default`."
+    return _enter(Role.KERNEL, *operators, reason=reason)
+
+# %% ../../nbs/ops/registry.ipynb #08107d31
+NUMPYS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+IN_PLACE = {"__rshift__": "__irshift__"}  # where that is not the name with an underscore
+
+
+def _as_builtin(formula: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    result = formula(*args, **{NUMPYS.get(name, name): value for name, value in kwargs.items()})
+    if out is None:
+        return result
+    for target, value in [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True):
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    return out
+
+
+def _in_place(formula: Function, /, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return input.copy_(_as_builtin(formula, input.clone(), *args, **kwargs))
+
+
+def replaces_builtin(names: str, reason: str) -> Callable[[F], F]:
+    "As `replaces`. The entries also take `out` and NumPy's names for arguments, and include the forms in place."
+    changing = (IN_PLACE.get(name, f"{name}_") for name in names.split())
+    in_place = " ".join(name for name in changing if hasattr(Tensor, name))
+
+    def decorate(formula: F) -> F:
+        for targets, form in ((names, _as_builtin), (in_place, _in_place)):
+            replaces(targets, reason=reason)(update_wrapper(partial(form, formula), formula))
+        return formula
+
+    return decorate
+
 # %% ../../nbs/ops/registry.ipynb #09368cf5
 def table(replica: object) -> dict[Function, Function]:
     "What to call for each target on the core of `replica`, with its wrappers around its replacement."
     calls: dict[Function, Function] = {}
     for entry in sorted(REGISTRY, key=lambda entry: (entry.role, entry.with_replica)):
-        if entry.role != Role.REWRITES:
+        if entry.role in (Role.REPLACES, Role.WRAPS):
             first = [replica] * entry.with_replica + [calls.get(entry.target, entry.target)] * (
                 entry.role == Role.WRAPS
             )
-            calls[entry.target] = partial(entry.function, *first) if first else entry.function
+            calls[entry.target] = call = partial(entry.function, *first)
+            vars(call).update(__name__=entry.target.__name__, __wrapped__=entry.target)  # for a wrapper to look at
     return calls
 
 

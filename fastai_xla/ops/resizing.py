@@ -21,6 +21,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_xla.ops.pooling import dims_of
+from fastai_xla.ops.registry import replaces, wraps
+
 # %% ../../nbs/ops/resizing.ipynb #17301610
 Taps = tuple[Tensor, Tensor]  # positions and weights, with a row for each output
 
@@ -79,12 +82,15 @@ def _resample_last(x: Tensor, taps: Sequence[Taps]) -> Tensor:
         out = out.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
     return out.to(x.dtype)
 
-# %% ../../nbs/ops/resizing.ipynb #3b198b70
-def adaptive_avg_pool(
-    pool: Callable[..., Tensor], dims: int, input: Tensor, output_size: int | Sequence[int | None]
-) -> Tensor:
-    "`pool`, which XLA has only for windows of one size."
-    lengths = input.shape[-dims:]
+# %% ../../nbs/ops/resizing.ipynb #5182b943
+@wraps(
+    F.adaptive_avg_pool1d,
+    F.adaptive_avg_pool2d,
+    F.adaptive_avg_pool3d,
+    reason="XLA has it only for windows of one size, and leaves the rest to the CPU.",
+)
+def adaptive_avg_pool(pool: Callable[..., Tensor], input: Tensor, output_size: int | Sequence[int | None]) -> Tensor:
+    lengths = input.shape[-(dims := dims_of(pool)) :]
     wanted = output_size if isinstance(output_size, Sequence) else [output_size] * dims
     sizes = [length if size is None else int(size) for length, size in zip(lengths, wanted, strict=False)]
     if len(wanted) != dims or not all(sizes) or not any(n % size for n, size in zip(lengths, sizes, strict=True)):
@@ -92,6 +98,9 @@ def adaptive_avg_pool(
     return _resample_last(input, list(map(_pooling_taps, lengths, sizes)))
 
 
+@replaces(
+    F.interpolate, reason="XLA ignores a fractional scale factor, and leaves most modes and their gradients to the CPU."
+)
 def interpolate(
     input: Tensor,
     size: int | Sequence[int] | None = None,
@@ -107,7 +116,7 @@ def interpolate(
         2:
     ]
     if mode == "area":
-        return adaptive_avg_pool(getattr(F, f"adaptive_avg_pool{dims}d"), dims, input, sizes)
+        return adaptive_avg_pool(getattr(F, f"adaptive_avg_pool{dims}d"), input, sizes)
     scale = None if recompute_scale_factor else scale_factor
     scales = scale if isinstance(scale, Sequence) else [scale] * dims
     along = zip(lengths, sizes, scales, strict=True)

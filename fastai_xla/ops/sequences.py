@@ -1,5 +1,7 @@
 """Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 
+Replacements for recurrent layers on packed sequences, in shapes that do not depend on the lengths.
+
 PyTorch keeps a packed sequence's batch sizes on the host, and XLA would move them to the device. PyTorch also cuts each
 time step down to the rows that are still running, so every batch would be a new graph to compile.
 
@@ -20,6 +22,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
+
+from fastai_xla.ops.registry import replaces, wraps
 
 # %% ../../nbs/ops/sequences.ipynb #b7c56a5d
 _PADDED = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
@@ -48,6 +52,10 @@ def _pad(data: Tensor, running: Tensor, value: float) -> Tensor:
     return padded.masked_fill(_mask(~running, padded), value)  # type: ignore[no-any-return]
 
 
+@replaces(
+    torch._pack_padded_sequence,
+    reason="XLA would move the batch sizes to the device, and each batch would be a new graph.",
+)
 def pack_padded(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tensor, Tensor]:
     if not lengths.is_cpu:
         lengths[0].item()  # unlike `.cpu()`, this counts as a read, and a step that reads is not replayed
@@ -57,6 +65,9 @@ def pack_padded(input: Tensor, lengths: Tensor, batch_first: bool) -> tuple[Tens
     return _pack(padded[: len(batch_sizes)], _running(batch_sizes)), batch_sizes
 
 
+@replaces(
+    torch._pad_packed_sequence, reason="Its graph would depend on every length, so each batch would be a new one."
+)
 def pad_packed(
     data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int
 ) -> tuple[Tensor, Tensor]:
@@ -82,6 +93,13 @@ def _one_way(
     return torch.cat(outputs[::order]), state
 
 
+@wraps(
+    torch.lstm,
+    torch.gru,
+    torch.rnn_tanh,
+    torch.rnn_relu,
+    reason="On packed input the graph would depend on every length, so each batch would be a new one.",
+)
 def recurrent(layer: Layer, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     "`layer`, which has one form for padded input and one for packed."
     if kwargs or not isinstance(args[1], Tensor) or args[1].is_floating_point():

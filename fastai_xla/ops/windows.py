@@ -18,8 +18,10 @@ from torch import Tensor
 from torch._decomp import decompositions
 
 from fastai_xla.ops.pooling import Size, each
+from fastai_xla.ops.registry import FALLS_BACK, replaces, replaces_builtin
 
-# %% ../../nbs/ops/windows.ipynb #11d7f29c
+# %% ../../nbs/ops/windows.ipynb #e0486d49
+@replaces_builtin("unfold", reason=FALLS_BACK)
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     "`Tensor.unfold`. Windows that tile the dimension are a view, as in PyTorch. Those that overlap are a copy."
     if not input.ndim or not 0 < step <= size <= input.shape[dimension]:
@@ -33,6 +35,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     return torch.unflatten(rows, dim, (count, size)).movedim(dim + 1, -1)
 
 
+@replaces(F.unfold, reason=FALLS_BACK)
 def patches(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size = 0, stride: Size = 1) -> Tensor:
     "`F.unfold`."
     kernels, gaps, pads, steps = (tuple(each(size, 2)) for size in (kernel_size, dilation, padding, stride))
@@ -49,6 +52,7 @@ def patches(input: Tensor, kernel_size: Size, dilation: Size = 1, padding: Size 
 MODES, PADDINGS = ("bilinear", "nearest", "bicubic"), ("zeros", "border", "reflection")
 
 
+@replaces(F.grid_sample, reason=FALLS_BACK)
 def grid_sample(input: Tensor, grid: Tensor, **options: Any) -> Tensor:
     mode, padding = options["mode"], options["padding_mode"]
     if input.ndim != 4 or mode not in MODES or padding not in PADDINGS:

@@ -1,6 +1,8 @@
 """Keep a weight the same object, wherever it goes.
 
-Between XLA and the CPU, `model.to` makes new parameters. Tied weights come apart, and an optimizer keeps the old ones: after
+Keep a weight the same object when it moves between XLA and the CPU.
+
+There, `model.to` makes new parameters. Tied weights come apart, and an optimizer keeps the old ones: after
 a callback's `model.cpu()` and back, the fit would go on and train nothing. So such a move is made to keep each parameter, as
 one to a GPU does. So is `t.data = t.data.to(device)`, which PyTorch allows between the CPU and a GPU, and refuses for XLA."""
 

@@ -19,7 +19,7 @@ import pkgutil
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[[Any], Any])
@@ -31,7 +31,7 @@ class Patch:
     "`target`, written `module:attribute` or `module:Class.attribute`, becomes what `make` gives for its present value."
 
     target: str
-    make: Callable[[Any], Any]
+    make: Callable[[Any], Any] = field(compare=False)  # a notebook's cell that runs again enters the same patch
     reason: str
     optional: bool = False  # some supported versions of the library have no such attribute
 

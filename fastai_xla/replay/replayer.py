@@ -31,7 +31,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, users_line
-from fastai_xla.replay import dispatch, unseen
+from fastai_xla.patches import table, unseen
+from fastai_xla.replay import dispatch
 from fastai_xla.replay.cache import GraphCache
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, no_torch_function
 from fastai_xla.replay.misses import Misses
@@ -57,7 +58,8 @@ class Replayer(TorchFunctionMode):
 
     def __init__(self, replica: "Replica", trace: Trace) -> None:
         super().__init__()
-        self._as_subclass = unseen.install(replica.graphs.unseen_calls)
+        table.apply()
+        self._as_subclass = unseen.as_subclass
         self.replica, self.trace, self.live = replica, trace, Live(replica)
         self.rewrites: dict[Function, Function] = {}
         self.bundling = False  # new graphs of training steps take the small state in bundles

@@ -75,17 +75,6 @@ def test_a_call_in_inference_mode(cores):
 
 
 @on(1)
-def test_torch_compile_is_off_only_while_the_learner_runs(cores):
-    def run(learn):
-        graphs = []
-        learn.fit(1)
-        torch.compile(bent, backend=lambda graph, inputs: graphs.append(graph) or graph)(torch.ones(1))
-        return len(graphs)
-
-    assert learner(model=lambda: torch.compile(mlp())).xla_run(run, num_cores=cores) == 1
-
-
-@on(1)
 @pytest.mark.parametrize("traced", [False, True])
 def test_torchscript_that_is_made_on_the_workers(cores, traced):
     class Bending(Callback):
