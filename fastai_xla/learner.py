@@ -34,6 +34,7 @@ from fastai_xla.data import sources
 from fastai_xla.options import Options, as_callbacks
 from fastai_xla.patches.settings import no_inference_mode
 from fastai_xla.tpu import hardware
+from fastai_xla.train import engine
 from fastai_xla.train.loop import OnXLA
 from fastai_xla.workers.transfer.parcel import Call
 from fastai_xla.workers.transfer.surroundings import find_patches
@@ -41,6 +42,7 @@ from fastai_xla.workers.transfer.surroundings import find_patches
 PREDICTIONS = ("validate", "get_preds", "tta")  # the training loader's batch size does not apply to these
 
 
+@engine.on_any_engine
 def _call_method(learn: Learner, name: str, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     if name == "lr_find" and not sources.source_of(learn.dls.train).indexed:
         return _lr_find(learn, learn.fit, args, kwargs)
@@ -82,14 +84,15 @@ def xla_run(
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass a function that takes the learner.")
     masters = as_callbacks(master_cbs, "master_cbs")
     options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch, shard, spmd)
-    options = replace(options, spmd=shard or spmd)
     hw = hardware.hardware()
     cores = hardware.resolve_cores(num_cores, hw)
-    call = Call(self, fn, args, kwargs, options, find_patches())
+    chosen = engine.choose(self, fn, (args, kwargs), options, hw, cores)
+    call = Call(self, fn, args, kwargs, chosen.options, find_patches())
     bs = None if fn is _call_method and args[0] in PREDICTIONS else sources.batch_size(self.dls.train)
     with no_inference_mode():  # or the state that comes back could not be trained on
         result, cores, records = calls.run(call, hw, cores, bs)
-    report.last_runs[self] = report.summarize(hw.name, cores, records, time.perf_counter() - began)
+    summary = report.summarize(hw.name, cores, records, time.perf_counter() - began)
+    report.last_runs[self] = replace(summary, engine=str(chosen))
     return result
 
 # %% ../nbs/learner.ipynb #41c4a4dc
@@ -103,8 +106,8 @@ def _on_cores(learn: Learner, name: str, given: inspect.BoundArguments, options:
 def _train(learn: Learner, name: str, given: inspect.BoundArguments, options: dict[str, Any]) -> Any:
     if cores := hardware.resolve_cores(options.get("num_cores"), hardware.hardware()):
         steps = Options(steps_per_epoch=options.get("steps_per_epoch")).steps_per_epoch
-        if options.get("shard") and cores > 1 and not (source := sources.source_of(learn.dls.train)).widening(cores):
-            sources.widen_stream(source, cores)
+        if (options.get("shard") or options.get("spmd")) and cores > 1 and not sources.can_widen(learn.dls.train):
+            sources.widen_stream(sources.source_of(learn.dls.train), cores)  # which refuses
         sources.check_trainable(learn.dls.train, cores, steps)  # here, before the wait for workers
     return _on_cores(learn, name, given, options)
 

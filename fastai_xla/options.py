@@ -29,7 +29,8 @@ class Options:
     fast_images: bool = True
     steps_per_epoch: int | None = None
     shard: bool = False
-    spmd: bool | None = None
+    spmd: bool | None = None  # on a worker, `None` is a process for each core, under a guard
+    per_rank: bool = False  # no option, but a finding: the user's code is written for a process on each core
 
     def __post_init__(self) -> None:
         if not isinstance(self.shard, bool):

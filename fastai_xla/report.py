@@ -138,7 +138,7 @@ def _advice(seconds: dict[str, float], stats: list[Stats], traced_because: list[
     findings = {kind: text for s in stats for kind, text in s.findings.items() if falls_back_on_tpu(text)}
     total, stepping = sum(seconds.values()) or 1, seconds["tracing"] + seconds["device"]
     costs = {"recompiles": seconds["compiling"], "large": seconds["compiling"], "data": seconds["waiting for data"]}
-    costs |= dict.fromkeys(("loss", "loss elsewhere", "hosts"), total)  # these change the results
+    costs["hosts"] = total  # it changes the results
     ranked = [(costs.get(kind, stepping), text) for kind, text in findings.items()]
     if "data" not in findings and seconds["waiting for data"] > max(stepping, 1):
         ranked.append((costs["data"], ADVICE["data"].format(f"{costs['data'] / (costs['data'] + stepping):.0%}")))

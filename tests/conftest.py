@@ -84,6 +84,13 @@ def cores(request, monkeypatch, tmp_path_factory):
     return LAYOUTS[request.param]
 
 
+@pytest.fixture
+def chosen(cores, monkeypatch):
+    "As `cores`, but the library chooses the engine. The layout only says which warm workers the test expects to use."
+    monkeypatch.setattr("fastai_xla.learner.Options", Options)
+    return cores
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

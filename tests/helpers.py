@@ -65,6 +65,18 @@ def both(cores, method, *args, make=learner, options=None, atol=1e-4, **kwargs):
     return learn
 
 
+def refusal(learn, cores, epochs=1):
+    "What the guard says of a fit inside `xla_run`, if anything. It is caught there, so that the workers stay warm."
+
+    def fit(learn):
+        try:
+            learn.fit(epochs)
+        except RuntimeError as error:
+            return str(error)
+
+    return learn.xla_run(fit, num_cores=cores)
+
+
 def fit_around_graphs(learn, around):
     "Inside a call, fit an epoch in which `around(inputs, run)` runs each training graph and returns its outputs."
     graphs = learn._xla_step.replica.graphs

@@ -89,6 +89,7 @@ def main(address, *others):
     def all_reduce(reduce_type, inputs, scale=1.0):
         assert reduce_type == xm.REDUCE_SUM
         alone = isinstance(inputs, torch.Tensor)
+        assert all(t.itemsize >= 4 for t in ([inputs] if alone else inputs)), "XLA:CPU's own would corrupt the heap"
         totals = [total * scale if scale != 1 else total for total in summed([inputs] if alone else inputs)]
         if alone:
             return totals[0]

@@ -1,13 +1,13 @@
 """Which of their handlers can run as they are, and what runs in place of the others.
 
-A handler is known by its name and its `stock` fingerprint, so a subclass keeps those that it inherits. A known one decides
+A handler is known by its name and its fingerprint, so a subclass keeps those that it inherits. A known one decides
 from numbers that all cores share, and needs no vote. Any other counts as the user's code.
 
 - Recording and progress do not read the device at every step. The check for NaN has to, to stop at that very step. In
   training it sees the loss of the global batch, so a NaN on one core stops all.
 - `GradientAccumulation` counts the items of all cores.
-- `MixUp` and `CutMix` draw on the host and mix on the device, within each core's batch, so that the draws are inputs of one
-  graph.
+- `MixUp` and `CutMix` draw on the host and mix on the device, so that the draws are inputs of one graph. A core's share
+  of a shuffled batch is a random sample of it, and supplies the partners.
 - fastai's `MixedPrecision` autocasts for CUDA alone. Here it autocasts to bfloat16 for XLA: the weights stay float32, and
   bfloat16 has float32's range, so there is no loss to scale.
 - `LRFinder` keeps the weights to return to in memory, where fastai's writes a file."""
@@ -39,12 +39,15 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 
-class Step(Protocol):
+class StepAccess(Protocol):
     "What an adapter needs of the step."
 
     replica: "Replica"
-    tally: Tally | None  # of the pass under way
     until_loss: ExitStack
+
+    @property
+    def tally(self) -> Tally | None:
+        "Of the pass under way."
 
     def global_items(self) -> int:
         "In this batch, on all cores."
@@ -62,11 +65,25 @@ class Step(Protocol):
         "Clear the gradients."
 
 
-Adapter = Callable[[Step, Callback], None]
-Wrapper = Callable[[Step, Callback, Callable[[], None]], None]  # it is also given the handler to call
+BATCH_EVENTS = (
+    "before_batch",
+    "after_pred",
+    "after_loss",
+    "before_backward",
+    "after_cancel_backward",
+    "after_backward",
+    "before_step",
+    "after_cancel_step",
+    "after_step",
+    "after_cancel_batch",
+    "after_batch",
+)
+VALIDATION_EVENTS = ("before_batch", "after_pred", "after_loss", "after_cancel_batch", "after_batch")
+Adapter = Callable[[StepAccess, Callback], None]
+Wrapper = Callable[[StepAccess, Callback, Callable[[], None]], None]  # it is also given the handler to call
 
-# %% ../../nbs/adapters/callbacks.ipynb #9f2d9ea2
-def _record(step: Step, recorder: Recorder) -> None:
+# %% ../../nbs/adapters/callbacks.ipynb #60732d43
+def _record(step: StepAccess, recorder: Recorder) -> None:
     learn = recorder.learn
     if not len(learn.yb) or not step.tally:
         return
@@ -79,22 +96,22 @@ def _record(step: Step, recorder: Recorder) -> None:
         recorder.lrs.append(learn.opt.hypers[-1]["lr"])
 
 
-def _agree_on_log(step: Step, recorder: Recorder, handler: Callable[[], None]) -> None:
+def _agree_on_log(step: StepAccess, recorder: Recorder, handler: Callable[[], None]) -> None:
     handler()
     recorder.log = step.replica.broadcast("the metrics", step.replica.fetch(recorder.log))
 
 
-def _gather_inputs(step: Step, cb: Callback) -> None:
+def _gather_inputs(step: StepAccess, cb: Callback) -> None:
     if cb.with_input and step.tally:
         step.keep_inputs()
 
 
-def _gather(step: Step, cb: Callback) -> None:
+def _gather(step: StepAccess, cb: Callback) -> None:
     if step.tally and hasattr(cb.learn, "pred"):
         step.keep().gathered = True
 
 
-def _show_progress(step: Step, cb: Callback) -> None:
+def _show_progress(step: StepAccess, cb: Callback) -> None:
     if not step.tally:
         return
     state = vars(cb.learn)
@@ -105,7 +122,7 @@ def _show_progress(step: Step, cb: Callback) -> None:
     cb.pbar.update(state["iter"] + 1)
 
 
-def _schedule(step: Step, cb: Callback) -> None:
+def _schedule(step: StepAccess, cb: Callback) -> None:
     with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # its tensors are the host's, not the tape's
         if not fingerprints.is_known(cb._update_val):
             cb.before_batch()
@@ -115,12 +132,12 @@ def _schedule(step: Step, cb: Callback) -> None:
             set_hyper(opt, name, value_at(schedule, position))
 
 
-def _stop_on_nan(step: Step, cb: Callback) -> None:
+def _stop_on_nan(step: StepAccess, cb: Callback) -> None:
     if not step.replica.fetch(cb.learn.loss).isfinite().all():
         raise CancelFitException
 
-# %% ../../nbs/adapters/callbacks.ipynb #642b25d1
-def _with_global_batch(step: Step, cb: Callback, handler: Callable[[], None]) -> None:
+# %% ../../nbs/adapters/callbacks.ipynb #7796d40b
+def _with_global_batch(step: StepAccess, cb: Callback, handler: Callable[[], None]) -> None:
     "Show the handler as many targets as all cores have together, for it to count."
     learn, items = cb.learn, step.global_items()
     targets = learn.yb
@@ -136,6 +153,15 @@ def _blend(other: Tensor, own: Tensor, share: Tensor) -> Tensor:
     return other + (own - other) * share.reshape(-1, *[1] * (own.ndim - 1))
 
 
+def _partners(step: StepAccess, rows: int) -> Tensor:
+    "Each item's partner in a share. An item is its own as seldom as in a permutation of the global batch."
+    order = torch.randperm(rows)
+    if step.replica.cores == 1:
+        return order
+    others = order.roll(1)[order.argsort()]
+    return torch.where(torch.rand(rows) * step.global_items() < 1, torch.arange(rows), others)
+
+
 def _mix_targets(cb: Callback, share: Tensor, partners: Tensor) -> None:
     learn = cb.learn
     cb.lam, cb.yb1 = share, tuple(y.index_select(0, partners) for y in learn.yb)
@@ -143,18 +169,18 @@ def _mix_targets(cb: Callback, share: Tensor, partners: Tensor) -> None:
         learn.yb = tuple(_blend(other, y, share) for other, y in zip(cb.yb1, learn.yb, strict=True))
 
 
-def _mix_up(step: Step, cb: Callback) -> None:
+def _mix_up(step: StepAccess, cb: Callback) -> None:
     rows = find_bs(cb.learn.yb)
     drawn = cb.distrib.sample((rows,)).reshape(rows)
-    share, partners = step.feed(torch.maximum(drawn, 1 - drawn)), step.feed(torch.randperm(rows))
+    share, partners = step.feed(torch.maximum(drawn, 1 - drawn)), step.feed(_partners(step, rows))
     cb.learn.xb = tuple(_blend(x.index_select(0, partners), x, share) for x in cb.learn.xb)
     _mix_targets(cb, share, partners)
 
 
-def _cut_mix(step: Step, cb: Callback) -> None:
+def _cut_mix(step: StepAccess, cb: Callback) -> None:
     x = cb.learn.x
     rows, _, height, width = x.shape
-    side, partners = (1 - cb.distrib.sample((1,))).sqrt(), torch.randperm(rows)
+    side, partners = (1 - cb.distrib.sample((1,))).sqrt(), _partners(step, rows)
     spans = []
     for size in (width, height):
         half, centre = (size * side).round() // 2, torch.randint(size, (1,))
@@ -165,37 +191,37 @@ def _cut_mix(step: Step, cb: Callback) -> None:
     _mix_targets(cb, share, partners)
 
 
-def _cast(step: Step, cb: Callback) -> None:
+def _cast(step: StepAccess, cb: Callback) -> None:
     def cast(x: object) -> object:
         return tuple(map(cast, x)) if isinstance(x, tuple) else trees.plain(x) if isinstance(x, Tensor) else x
 
     cb.learn.xb, cb.learn.yb = cast(cb.learn.xb), cast(cb.learn.yb)
 
-# %% ../../nbs/adapters/callbacks.ipynb #0fd0fed1
-def _start_precision(step: Step, cb: Callback) -> None:
+# %% ../../nbs/adapters/callbacks.ipynb #b9287bff
+def _start_precision(step: StepAccess, cb: Callback) -> None:
     if cb.amp_mode.value == "fp16":
         step.replica.link.notify("fp16", "`to_fp16` gives bfloat16 on XLA, because TPUs have no fast float16.")
 
 
-def _autocast(step: Step, cb: Callback) -> None:
+def _autocast(step: StepAccess, cb: Callback) -> None:
     step.until_loss.enter_context(torch.autocast("xla", dtype=torch.bfloat16))
 
 
-def _refuse_half(step: Step, cb: Callback, handler: Callable[[], None]) -> None:
+def _refuse_half(step: StepAccess, cb: Callback, handler: Callable[[], None]) -> None:
     raise RuntimeError(f"{type(cb).__name__} needs CUDA. Call `learn.to_non_native_fp32().to_bf16()` instead.")
 
 
-def _nothing(step: Step, cb: Callback) -> None:
+def _nothing(step: StepAccess, cb: Callback) -> None:
     pass
 
-# %% ../../nbs/adapters/callbacks.ipynb #18dc352e
-def _start_finder(step: Step, cb: Callback) -> None:
+# %% ../../nbs/adapters/callbacks.ipynb #f3613742
+def _start_finder(step: StepAccess, cb: Callback) -> None:
     ParamScheduler.before_fit(cb)
     cb.best_loss, cb.saved = float("inf"), io.BytesIO()
     cb.learn.save(cb.saved)
 
 
-def _end_finder(step: Step, cb: Callback) -> None:
+def _end_finder(step: StepAccess, cb: Callback) -> None:
     step.zero_grad()
     saved = vars(cb).pop("saved")
     saved.seek(0)

@@ -119,6 +119,7 @@ class GlobalMean:
     replica: "Replica"
     share: float  # of the global batch's items
     feed: Callable[[Tensor], Tensor]
+    found: Callable[[str], None]  # is told if a share has to stand for the batch
 
     def __call__(self, input: Tensor, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor:
         legacy = options.get("size_average") is not None or options.get("reduce") is not None
@@ -131,9 +132,7 @@ class GlobalMean:
         mine = np.array(len(classes)) if weight is None else np.bincount(classes, minlength=len(weight))
         counts = self.replica.exchange_if_all(f"{OPTIONAL}a loss, from {Path(users_line()).name}", mine)
         if counts is None:
-            self.replica.stats.notes[
-                f"Only some cores compute the loss at {users_line()}, so each takes its own mean"
-            ] = None
+            self.found(f"Only some cores compute the loss at {users_line()}, so each takes its own mean")
             return NotImplemented  # type: ignore[no-any-return]
         total = self.feed(torch.tensor(np.sum(counts, 0) * self.share, dtype=torch.float32))
         summed = self.func(input, target, weight=weight, **options | {"reduction": "sum"})

@@ -14,9 +14,14 @@ __all__ = []
 
 # %% ../../nbs/analysis/mixing.ipynb #04288a7e
 import functools
+import math
+import os
+import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
+import fastai.torch_core
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -32,6 +37,7 @@ from fastai_xla.backend.reads import (
     name_of,
     users_line,
 )
+from fastai_xla.objects.walk import OURS, is_users
 from fastai_xla.util import trees
 
 # %% ../../nbs/analysis/mixing.ipynb #edeef1ff
@@ -103,7 +109,32 @@ def reduction_of(name: str, ndim: int, args: Arguments, kwargs: Keywords) -> obj
     legacy = kwargs.get("size_average") is not None or kwargs.get("reduce") is not None
     return None if legacy else str(kwargs.get("reduction")).removeprefix("batch")
 
-# %% ../../nbs/analysis/mixing.ipynb #8f05dbf7
+# %% ../../nbs/analysis/mixing.ipynb #0bc4fa7f
+SIZES = names("__len__ shape size numel")
+
+
+BETWEEN = (OURS + "analysis", os.path.dirname(torch.__file__) + os.sep, fastai.torch_core.__file__)
+
+
+def caller() -> str:
+    "The file of the code that made the call which a mode of this package is seeing."
+    frame: FrameType | None = sys._getframe(1)
+    while frame and (frame.f_code.co_filename.startswith(BETWEEN) or frame.f_code.co_name == "__torch_function__"):
+        frame = frame.f_back
+    return frame.f_code.co_filename if frame else ""
+
+
+def asks_size(called: str) -> bool:
+    "Whether the user's own code is asking for a size, which may be the number of items."
+    return called in SIZES and is_users(caller())
+
+
+def scales_by(items: int, name: str, args: Arguments) -> bool:
+    "Whether the call multiplies or divides by that number of `items`."
+    numbers = [x for x in args if type(x) in (int, float)] if name in FACTORS | QUOTIENTS and items > 1 else []
+    return any(math.isclose(abs(x), items) or math.isclose(abs(x) * items, 1) for x in numbers)
+
+
 ROWS, MEAN = "rows", "mean"  # any other text says where a tensor became mixed
 
 
@@ -118,6 +149,7 @@ class Mixing(TorchFunctionMode):
         self.items, self.reduction = items, reduction
         self.writes = False  # it has changed in place a tensor that was there before
         self.partial = False  # it has used values of this core's items that are not rows of `inputs`
+        self._knows_size = False  # it has asked for a size, so a number may be that of the items
         self._read: str | None = None  # where rows became numbers or an array, which cannot be followed
         self._to_host: str | None = None  # where they became a CPU tensor, which can
         self._held = trees.tensors(inputs)  # so that no `id` is used twice
@@ -145,6 +177,7 @@ class Mixing(TorchFunctionMode):
         name, outputs = called.strip("_"), outputs_of(called, args, result)
         read = called in READS and (is_read(func, args, kwargs) or (called not in CASTS and not outputs))
         if not outputs and not read:
+            self._knows_size = self._knows_size or asks_size(called)
             return
         given = sources_of(name, args, kwargs)
         for t in given:
@@ -197,7 +230,8 @@ class Mixing(TorchFunctionMode):
 
     def _is_linear(self, name: str, args: Arguments, means: list[Tensor]) -> bool:
         if name in FACTORS | QUOTIENTS:
-            return len(means) == 1 and (name in FACTORS or means[0] is args[0])
+            by_items = self._knows_size and scales_by(self.items, name, args)
+            return len(means) == 1 and (name in FACTORS or means[0] is args[0]) and not by_items
         if name in SUMS and self.reduction == "sum":  # each core would add the other term
             return len(means) == 2 or any(type(x) is int and not x for x in args)
         return name in LINEAR

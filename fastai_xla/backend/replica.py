@@ -382,11 +382,17 @@ class Replica:
             )
             self.sync("the cores traced different graphs")
         self._post_collectives(self._collectives + 1)
-        _fusable(xm.all_reduce)(xm.REDUCE_SUM, tensors, scale=scale)
+        # XLA:CPU has no all-reduce in half precision, and a sum over many cores would lose small terms in it.
+        sums = [t.float() if t.is_floating_point() and t.itemsize < 4 else t for t in tensors]
+        _fusable(xm.all_reduce)(xm.REDUCE_SUM, sums, scale=scale)
         self.collectives_traced += 1
         self.defer_collective(fused)
         if not fused:  # `sync` would order the outputs by their age, which may differ between cores
-            self.dispatch(lambda: private.run_only(tensors), collective=True)
+            self.dispatch(lambda: private.run_only(sums), collective=True)
+        for t, total in zip(tensors, sums, strict=True):
+            if total is not t:
+                t.copy_(total)
+        if not fused:
             self.run_trace()
 
     def agree_to_replay(self, graph: bytes) -> bool:

@@ -327,13 +327,19 @@ def in_order(dl: "TorchLoader[Any]") -> "TorchLoader[Any]":
     return TorchLoader(dl.dataset, dl.batch_size, **options)
 
 
+def can_widen(dl: object) -> bool:
+    "Whether one process can load the items of all cores as one batch."
+    source = source_of(dl)
+    return bool(source.bs) if isinstance(source, Stream) else is_language_model(dl) or bool(source.widening(2))
+
+
 def widen_stream(source: Source, shards: int) -> None:
     "Make a `source` that could not be `widened` give the whole batch of `shards` cores that share one model."
     if not isinstance(source, Stream) or not source.bs:
         raise TypeError(
-            f"With `shard=True` the cores' batches are loaded as one, but this {type(source.dl).__name__} has no batch "
-            "size to multiply. Give the loader single items and a `bs`, or call `learn.to_xla(shard=True)`, which "
-            "splits each batch as it comes."
+            f"With `spmd=True` or `shard=True` the cores' batches are loaded as one, but this "
+            f"{type(source.dl).__name__} has no batch size to multiply. Give the loader single items and a `bs`, or "
+            "call `learn.to_xla()`, which splits each batch as it comes."
         )
     source.bs *= shards
 

@@ -3,9 +3,9 @@
 Without `set_seed`, each host of a pod slice draws other weights. Averaged gradients would never bring them together, so
 all start from the first host's.
 
-Without `sync_bn` each core keeps statistics of its own batches. After each training pass they are averaged, and any
-other buffer that has drifted takes core 0's value, so that every core validates the model that is returned. The report
-names such a buffer.
+With `sync_bn=False` each core keeps statistics of its own batches. After each training pass they are averaged, and any
+other buffer that has drifted goes to the `Guard`. If that lets it pass, it takes core 0's value, so that every core
+validates the model that is returned.
 
 Weights should never differ, since every core takes the same update. But a `forward` or a callback may change one from its
 own core's batch, and no rule can merge that. So the cores compare checksums after every pass, and stop if one differs."""
@@ -23,6 +23,7 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from fastai_xla.analysis.guard import Guard
 from fastai_xla.ops.embeddings import share_rows
 from fastai_xla.util.trees import checksum, plain
 
@@ -49,10 +50,10 @@ def share_weights(learn: Learner, replica: "Replica") -> None:
         learn.opt.load_state_dict(opt)
 
 
-DRIFTED = "The buffer `{}` follows each core's share of the batches, and core 0's is kept. `to_xla` gives it the whole"
+DRIFTED = "The buffer `{}` follows each core's share of the batches, and only core 0's can be kept"
 
 
-def share_buffers(model: nn.Module, replica: "Replica") -> None:
+def share_buffers(model: nn.Module, replica: "Replica", guard: Guard) -> None:
     "Give every core the same buffers."
     if replica.cores == 1:
         return
@@ -69,7 +70,7 @@ def share_buffers(model: nn.Module, replica: "Replica") -> None:
     for i, *copies in zip(drifted, *replica.exchange("the buffers", [values[i] for i in drifted]), strict=True):
         name, is_statistic, buffer = found[i]
         if not is_statistic:
-            replica.stats.notes[DRIFTED.format(name)] = None
+            guard.found(DRIFTED.format(name))
         agreed = torch.stack(copies).mean(0) if is_statistic and buffer.is_floating_point() else copies[0]
         buffer.copy_(replica.upload([agreed])[0])
 
@@ -102,19 +103,19 @@ def check_weights(model: nn.Module, replica: "Replica") -> None:
         others = f" (and {len(differing) - 1} more)" if len(differing) > 1 else ""
         raise RuntimeError(
             f"The weight `{differing[0]}`{others} is no longer the same on every core: a `forward`, a hook or a "
-            "callback changes it from one core's batch or random numbers. Make the same change on every core, or use "
-            "`learn.to_xla()`, which keeps one copy of the model."
+            "callback changes it from one core's batch or random numbers. Make the same change on every core, or pass "
+            "`spmd=True`, which keeps one copy of the model."
         )
 
 
-def end_pass(model: nn.Module, replica: "Replica", training: bool) -> None:
+def end_pass(model: nn.Module, replica: "Replica", guard: Guard, training: bool) -> None:
     "Leave every core with the same model after a pass."
     if replica.cores == 1:
         return
     replica.sync()
     with torch.no_grad():
         if training:
-            share_buffers(model, replica)
+            share_buffers(model, replica, guard)
         for layer in model.modules():
             if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
                 share_rows(layer, replica)

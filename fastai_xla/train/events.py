@@ -24,11 +24,13 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 from fastai_xla.adapters import callbacks, fingerprints
+from fastai_xla.adapters.callbacks import BATCH_EVENTS, VALIDATION_EVENTS
 from fastai_xla.backend.reads import Function
 from fastai_xla.ops.replacing import Replacing
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.handlers import attributes_read, only_transforms
 from fastai_xla.train.placement import Placement
+from fastai_xla.util import seeds
 
 # %% ../../nbs/train/events.ipynb #caf77251
 CANCELS = (  # the strongest first
@@ -39,19 +41,6 @@ CANCELS = (  # the strongest first
     core.CancelBatchException,
     core.CancelStepException,
     core.CancelBackwardException,
-)
-BATCH_EVENTS = (
-    "before_batch",
-    "after_pred",
-    "after_loss",
-    "before_backward",
-    "after_cancel_backward",
-    "after_backward",
-    "before_step",
-    "after_cancel_step",
-    "after_step",
-    "after_cancel_batch",
-    "after_batch",
 )
 LOGGERS = ("TensorBoard", "Wandb", "Comet", "AzureML", "Neptune", "MLflow", "DVCLive", "AimCallback")
 
@@ -96,7 +85,7 @@ class Events:
     def __init__(
         self,
         learn: Learner,
-        step: callbacks.Step,
+        step: callbacks.StepAccess,
         placement: Placement,
         master_cbs: tuple[Callback, ...],
         before_calls: dict[Function, Function] | None = None,  # for `Replacing`
@@ -142,6 +131,7 @@ class Events:
 
     def users(self, training: bool, events: tuple[str, ...] = BATCH_EVENTS) -> list[Handler]:
         "The user's handlers of `events` in training or in validation."
+        events = events if training else tuple(event for event in events if event in VALIDATION_EVENTS)
         return [h for event in events for h in self.handlers(event) if h.users and h.is_on(training)]
 
     def fire(self, event: str, through: Callable[[Learner, str], None] | None = None) -> None:
@@ -173,7 +163,7 @@ class Events:
             replica.step.stop_early(f"`{handler.name}` may read or cancel")
         replica.flush()
         try:
-            with nullcontext() if replica.step else self._outside_a_step():
+            with nullcontext() if replica.step else self._outside_a_step(handler):
                 if not handler.master:
                     handler.run()
                 elif replica.ordinal == 0:
@@ -188,7 +178,10 @@ class Events:
             raise cancel if cancel and strength(cancel) == min(raised_by) else CANCELS[min(raised_by)]()
 
     @contextmanager
-    def _outside_a_step(self) -> Iterator[None]:
+    def _outside_a_step(self, handler: Handler) -> Iterator[None]:
+        if self.replica.cores > 1:  # a layer that it resets must get the same weights on every core
+            place = [cb is handler.cb for cb in self.learn.cbs].index(True) if handler.cb in self.learn.cbs else -1
+            self.replica.seed(seeds.derived(handler.name, place, getattr(self.learn, "train_iter", 0)))
         with for_device(), Replacing(self.replica, self.before_calls):
             yield
 

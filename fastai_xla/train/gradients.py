@@ -19,6 +19,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from fastai_xla.adapters import optimizers
+from fastai_xla.analysis.guard import Guard
 from fastai_xla.backend.reads import Function
 from fastai_xla.objects.left_out import gradient_hooks
 from fastai_xla.ops.backward import leaves
@@ -50,13 +51,14 @@ def _drop(params: list[Tensor], but_zero: list[int]) -> tuple[int, ...]:
 
 
 UNKNOWN_WEIGHT = (
-    "A weight outside the model gets the gradient of one core's share of the batch. To have that averaged, keep its "
-    "module or its optimizer as an attribute of a callback"
+    "A weight outside the model gets the gradient of one core's share of the batch, since neither its module nor its "
+    "optimizer is an attribute of a callback"
 )
 
 
 class Gradients:
-    def __init__(self, learn: Learner, replayer: Replayer, zeroed: set[int]) -> None:
+    def __init__(self, learn: Learner, replayer: Replayer, guard: Guard, zeroed: set[int]) -> None:
+        self.guard = guard
         self.learn, self.replayer, self.replica, self.zeroed = learn, replayer, replayer.replica, zeroed
         self._of_model: list[Tensor] = []
         self._others: list[Tensor] = []
@@ -89,8 +91,7 @@ class Gradients:
         learn, replica = self.learn, self.replica
         self._of_model, self._others, self._stepped = list(learn.model.parameters()), others, None
         if learn.training and replica.cores > 1 and any(hooks for *_, hooks in gradient_hooks(self._of_model)):
-            note = "A hook on a weight's gradient sees one core's share of the batch. `before_step` sees the average"
-            replica.stats.notes[note] = None
+            self.guard.found("A hook on a weight's gradient sees one core's share of the batch, unlike `before_step`")
         if learn.training and learn.opt and optimizers.is_known(learn.opt):
             optimizers.start_lookahead(learn.opt, lambda params: replica.upload(replica.fetch(params)))
 
@@ -108,7 +109,7 @@ class Gradients:
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
             reached = {id(p) for p in leaves(losses) if isinstance(p, torch.nn.Parameter)}
         if reached.difference(map(id, self._all())):
-            self.replica.stats.notes[UNKNOWN_WEIGHT] = None
+            self.guard.found(UNKNOWN_WEIGHT)
 
     def sum_over_cores(self, loss: Tensor, weight: float) -> Tensor:
         return self.replayer.call(self._sum, loss, weight)

@@ -127,14 +127,10 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
             return
         step, replica = self._xla_step, self._xla_step.replica  # called by the user or a callback, outside a pass
         batch = prepare(replica.fetch(b), None, replica.link.notify)
-        tally, reasons, step.tally = step.tally, step.reasons_to_trace, None
-        try:
-            with for_device(), step.replayer.aside():
-                batch.tensors, batch.global_items = replica.upload(batch.tensors), batch.items * replica.cores
-                step.prepare()
-                step.take(i, batch, random.Random(f"{random.random()} {replica.rank}").getrandbits(62))
-        finally:
-            step.tally, step.reasons_to_trace = tally, reasons
+        with for_device(), step.replayer.aside(), step.new_pass():
+            batch.tensors, batch.global_items = replica.upload(batch.tensors), batch.items * replica.cores
+            step.prepare()
+            step.take(i, batch, random.Random(f"{random.random()} {replica.rank}").getrandbits(62))
         self.pred, self.loss = replica.fetch((getattr(self, "pred", None), self.loss))
 
     def _step(self) -> None:
@@ -145,7 +141,7 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
     def _call_one(self, event_name: str) -> None:
         step = self._xla_step
         if event_name == "after_loss":
-            step.after_loss()
+            step.averaging.after_loss(step.now)
         elif event_name == "after_batch":
             step.run_graph()
         elif event_name == "before_fit":

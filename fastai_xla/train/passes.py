@@ -30,6 +30,7 @@ from fastai.learner import Learner, Metric, Recorder
 
 from fastai_xla.adapters import losses, text
 from fastai_xla.adapters.metrics import Split, Tally, needs_whole_run
+from fastai_xla.analysis.doubts import hooked
 from fastai_xla.data import indices, padding, sources
 from fastai_xla.data.batches import Batch, Loaders, Padder, Plan
 from fastai_xla.data.relay import WINDOW
@@ -72,9 +73,10 @@ def reasons_not_to_split(step: Step, metrics: list[Metric]) -> list[str]:
         for h in handlers
         if h.votes and not (h.master and type(h.cb).__module__.startswith("fastai."))
     ]
+    reasons += hooked(learn.model) if step.guard.refuses else []
     if needs_whole_run(metrics, learn, bool(handlers)):
         reasons.append("a metric reads more than the batch, the predictions and the loss")
-    if own_method(learn, "all_batches") or step.own_methods:
+    if own_method(learn, "all_batches") or step.of_pass.own_methods:
         reasons.append("the learner has its own way to take a step")
     if sources.is_language_model(learn.dl):
         if not losses.is_mean_over_tokens(learn.loss_func):
@@ -101,15 +103,10 @@ class Pass:
         with ExitStack() as stack:
             stack.enter_context(for_device())
             stack.enter_context(step.replayer.aside())
-            for name in (
-                "tally",
-                "keeps_host_batch",
-                "reasons_to_trace",
-            ):  # a callback may start a pass inside this one
-                stack.callback(setattr, step, name, getattr(step, name))
+            stack.enter_context(step.new_pass())
             self.first = self.keeper.before_plan() if self.keeper else 0
             step.prepare()
-            self.replica.stats.traced_because.update(dict.fromkeys(step.reasons_to_trace))
+            self.replica.stats.traced_because.update(dict.fromkeys(step.of_pass.reasons_to_trace))
             recorder, metrics = getattr(learn, "recorder", None), []
             if recorder and (recorder.train_metrics if training else recorder.valid_metrics):
                 metrics = [*learn.metrics] if training else [recorder.loss, *learn.metrics]
@@ -118,8 +115,8 @@ class Pass:
             plan.skip(self.first)
             learn.n_iter, self.counts_items = plan.rounds, split != "none" or not self.replica.rank
             at_once = not training and needs_whole_run(metrics, learn, users)
-            step.tally = self.tally = Tally(learn, self.replica, metrics, split, at_once)
-            step.keeps_host_batch = not (training or users)
+            step.of_pass.tally = self.tally = Tally(learn, self.replica, metrics, split, at_once)
+            step.of_pass.keeps_host_batch = not (training or users)
             stack.callback(self.tally.close)
             stack.enter_context(seeds.aside(plan.seed))
             self.until, self.seeds = sys.maxsize, random.Random(plan.seed)
@@ -231,7 +228,7 @@ class Pass:
     def _finish(self) -> None:
         self.step.replayer.write_back()
         self.tally.finish(self.until)
-        end_pass(self.learn.model, self.replica, self.training)
+        end_pass(self.learn.model, self.replica, self.step.guard, self.training)
         self.replica.sync()
 
 

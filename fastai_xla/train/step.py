@@ -1,5 +1,7 @@
 """One batch on one core: load, forward, loss, backward, average, update.
 
+Take one batch on one core: load, forward, loss, backward, average, update.
+
 `Step.take` is fastai's `one_batch`, with three additions. The backward pass ends by averaging the gradients over the cores,
 before any callback sees them. fastai's optimizers step as an `Update`. And the graph runs just before `after_batch`, so that
 a callback can read its results on one core without the others. Whether its calls are traced or replayed is the
@@ -15,8 +17,7 @@ If the learner's own methods are not the ones repeated here, through a subclass,
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/train/step.ipynb #e716c6cc
-import functools
+# %% ../../nbs/train/step.ipynb #3ef2c2a7
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,9 +31,12 @@ from torch import Tensor, nn
 
 from fastai_xla.adapters import fingerprints, losses, optimizers
 from fastai_xla.adapters.metrics import StepResult, Tally
-from fastai_xla.analysis.mixing_elsewhere import SUM, Kind, MixingElsewhere
-from fastai_xla.backend.reads import Arguments, Function, Keywords, users_line
+from fastai_xla.analysis.doubts import doubts
+from fastai_xla.analysis.guard import Guard
+from fastai_xla.analysis.watcher import READ, SUM, Dependence, Watcher
+from fastai_xla.backend.reads import Arguments, Function, Keywords
 from fastai_xla.data.transfer import Batch
+from fastai_xla.ops import registry
 from fastai_xla.ops.comparisons import COMPARISONS
 from fastai_xla.ops.replacing import replacements
 from fastai_xla.options import Options
@@ -40,11 +44,12 @@ from fastai_xla.patches.settings import BRANCHES
 from fastai_xla.replay.numbers import UNROLLED
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
+from fastai_xla.train.averaging import Averaging
 from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
 from fastai_xla.train.handlers import names_weights
 from fastai_xla.train.placement import Placement
-from fastai_xla.train.whole_loss import WholeLoss
+from fastai_xla.train.state import PassState, StepState
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -74,42 +79,31 @@ def own_method(learn: Learner, name: str) -> Callable[..., Any] | None:
 
 
 class Step:
-    "Takes the steps of `learn` on one core."
+    "Takes the steps of `learn` on one core. What lasts for one step is in `now`, and for one pass in `of_pass`."
 
-    batch: Batch
-    result: StepResult
+    now: StepState
 
     def __init__(self, learn: Learner, replica: "Replica", options: Options) -> None:
-        self.learn, self.replica, self.options = learn, replica, options
+        self.learn, self.replica, self.options, self.guard = learn, replica, options, Guard(replica, options)
         self.detector, self.replayer = replica.detector(self._found), Replayer(replica, self._trace)
         self.replayer.note_read = self.detector.note_read
         self.placement = Placement(learn, replica)
-        self.gradients = Gradients(learn, self.replayer, self.placement.zeroed)
+        self.gradients = Gradients(learn, self.replayer, self.guard, self.placement.zeroed)
         self.events = Events(learn, self, self.placement, options.master_cbs, self.gradients.rewrites)
-        self._always = UNROLLED | BRANCHES | COMPARISONS | self.gradients.rewrites  # the rewrites of every step
-        self.whole_loss = WholeLoss(learn, self.replayer, self._always)
-        self.tally: Tally | None = None  # of the pass under way
-        self.keeps_host_batch = False  # no callback changes the batch, so the host's copy is the one to keep
-        self.until_loss = ExitStack()
-        self.graph_pending = False  # a step has begun, and its graph has not run yet
-        self.own_methods: list[str] = []  # those of `REPEATED` that the learner has in another form
-        self.reasons_to_trace: list[str] = []
-        self._metric_values: list[Tensor | float] = []
-        self._spare_loss: tuple[Tensor, Tensor] | None = None  # the step's loss, and a copy for the recorder
+        rewrites = UNROLLED | BRANCHES | COMPARISONS | registry.rewrite_table() | self.gradients.rewrites
+        self.averaging = Averaging(learn, self.replayer, self.gradients, self.guard, rewrites)
+        self.of_pass, self.until_loss = PassState(), ExitStack()
+        self.now = StepState(Batch(None, [], ""), StepResult(0, 0), graph_pending=False)
         self._stops: list[str] = []  # the reads and fallbacks of the call being traced
         self._seen: Counter[str] = Counter()
-        self._has_loss, self._loss_is_global = False, True
-        self._gathered = False  # the loss function has been given the global batch
-        self._watch: MixingElsewhere | None = None
-        self._unwatched = True  # no step of this pass has been watched
 
     def take(self, i: int, batch: Batch, seed: int, loaded: object = None) -> None:
         "Take step `i` on `batch`, or on what other code has `loaded` of it."
         learn, fire = self.learn, self.learn._call_one
-        with self._under_way(i, batch, seed):
+        with self._under_way(i, batch, seed) as now:
             # Load
             b = batch.on_device(self._shows_subclasses()) if loaded is None else loaded
-            if self.own_methods:
+            if self.of_pass.own_methods:
                 _before_mixin(learn).one_batch(learn, i, b)
                 return
             learn.iter = i
@@ -121,16 +115,14 @@ class Step:
                 fire("after_pred")
                 # Loss
                 if len(learn.yb):
-                    learn.loss_grad = self._loss()
+                    learn.loss_grad = self.averaging.loss(now)
                     learn.loss = self._copy(learn.loss_grad)
                 fire("after_loss")
                 if learn.training and len(learn.yb):
                     try:
                         fire("before_backward")
-                        # Backward
-                        self._backward(Tensor.backward, learn.loss_grad)
-                        # Average
-                        self._average()
+                        # Backward, and average
+                        self.averaging.backward(now, Tensor.backward, learn.loss_grad)
                     except CancelBackwardException:
                         fire("after_cancel_backward")
                     fire("after_backward")
@@ -145,54 +137,75 @@ class Step:
             except CancelBatchException as cancel:
                 self.check_agreed(cancel)
                 fire("after_cancel_batch")
+            # Nothing above has been computed yet. All of it runs here, as one graph.
+            self.run_graph()
             fire("after_batch")
 
+    # Before the steps
+
+    @contextmanager
+    def new_pass(self) -> Iterator[None]:
+        "Around a pass or a single step, which a callback may start inside another."
+        outer, self.of_pass = self.of_pass, PassState()
+        try:
+            yield
+        finally:
+            self.of_pass = outer
+
     def prepare(self) -> None:
-        "Look at the learner as it is now, before a pass or a single step."
-        learn, replica = self.learn, self.replica
+        "Look at the learner as it is now, at the start of a `new_pass`."
+        learn, replica, of_pass = self.learn, self.replica, self.of_pass
         self.placement.to_device()
         on_all_cores = [cb for cb in learn.cbs if not any(cb is master for master in self.options.master_cbs)]
         self.gradients.prepare(self.placement.other_weights(on_all_cores) if replica.cores > 1 else [])
-        self.whole_loss.begin_pass()
-        self._unwatched = True
-        self.replayer.expect([*learn.model.parameters(), *learn.model.buffers()])
-        sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in learn.model.modules())
+        self.averaging.whole_loss.begin_pass()
+        self.replayer.expect(weights := [*learn.model.parameters(), *learn.model.buffers()])
+        self._places = {id(t): place for place, t in enumerate(weights)}
+        layers = list(learn.model.modules())
+        sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in layers)
         self._replacements = replacements(replica, sync_bn)
-        self._syncs_bn, self.own_methods = sync_bn, [name for name in REPEATED if own_method(learn, name)]
-        changed = [f"Learner.{name}" for name in ("all_batches", "_call_one") if own_method(learn, name)]
-        changed += [f"Learner.{name}" for name in self.own_methods]
-        changed += [handler.name for handler in self.events.users(learn.training) if handler.changed]
-        changed += optimizers.changed_code(learn.opt) if learn.training and learn.opt else []
+        of_pass.syncs_bn = sync_bn and any("running_var" in m._buffers for m in layers)
+        of_pass.own_methods = [name for name in REPEATED if own_method(learn, name)]
+        of_pass.reasons_to_trace = self._reasons_to_trace()
+        if learn.training and self.guard.refuses and (doubt := next(doubts(learn), None)):
+            of_pass.is_watched = True
+            replica.stats.notes[WATCHED.format(doubt)] = None
         late = self.events.users(True, ("after_batch",))  # their calls come after the graph
         self.replayer.bundling = not replica.mesh and not any(names_weights(h.cb) for h in late)
-        self._can_replay = replica.graphs.can_replay()
-        self.reasons_to_trace = [
-            f"`{name}` is not the one that fastai_xla knows, and runs as it is" for name in changed
+
+    def _reasons_to_trace(self) -> list[str]:
+        learn = self.learn
+        changed = [f"Learner.{name}" for name in ("all_batches", "_call_one") if own_method(learn, name)]
+        changed += [f"Learner.{name}" for name in self.of_pass.own_methods]
+        changed += [handler.name for handler in self.events.users(learn.training) if handler.changed]
+        changed += optimizers.changed_code(learn.opt) if learn.training and learn.opt else []
+        self._can_replay = self.replica.graphs.can_replay()
+        return [
+            *(f"`{name}` is not the one that fastai_xla knows, and runs as it is" for name in changed),
+            *["`replay=False`"] * (not self.options.replay),
+            *["this torch_xla lacks the calls that replay needs"] * (not self._can_replay),
         ]
-        self.reasons_to_trace += ["`replay=False`"] * (not self.options.replay)
-        self.reasons_to_trace += ["this torch_xla lacks the calls that replay needs"] * (not self._can_replay)
+
+    # Around one step
 
     @contextmanager
-    def _under_way(self, i: int, batch: Batch, seed: int) -> Iterator[None]:
-        replica, stats, training = self.replica, self.replica.stats, bool(self.learn.training)
-        outer = (
-            [getattr(self, name, None) for name in _OF_ONE_STEP],
-            self.replayer.rewrites,
-        )  # a callback may take a step
-        self.batch, self.result, self.graph_pending = batch, StepResult(i, batch.items, batch=batch.host), True
-        self._metric_values, self._spare_loss, self._has_loss, self._loss_is_global = [], None, False, True
-        self.replayer.rewrites = self._rewrites() if training and replica.cores > 1 else self._always
-        self.replayer.before_backward = training
-        self._gathered, shared = False, training and replica.cores > 1
-        self.detector.collectives_within = shared and (self._syncs_bn or self.whole_loss.may_gather())
-        self._watch = self._new_watch(batch) if shared else None
-        kind = None if self.reasons_to_trace else (training, batch.shapes)
+    def _under_way(self, i: int, batch: Batch, seed: int) -> Iterator[StepState]:
+        replica, replayer, averaging, training = self.replica, self.replayer, self.averaging, bool(self.learn.training)
+        now = StepState(batch, StepResult(i, batch.items, batch=batch.host), self._new_watcher(batch))
+        outer, self.now, replayer.before_backward = self.now, now, training
+        self.detector.collectives_within = averaging.has_share and (
+            self.of_pass.syncs_bn or averaging.whole_loss.may_gather()
+        )
+        kind = None if self.of_pass.reasons_to_trace else (training, batch.shapes)
         compiles, began = replica.compiles, time.time()
         try:
-            with self.replayer.step(batch.tensors, batch.on_host, seed, training, kind):
+            with (
+                replayer.rewriting(averaging.rewrites(now)),
+                replayer.step(batch.tensors, batch.on_host, seed, training, kind),
+            ):
                 try:
-                    with self._watch or nullcontext():
-                        yield
+                    with now.watcher or nullcontext():
+                        yield now
                 except CANCELS as cancel:
                     self.check_agreed(cancel)
                     self.run_graph()
@@ -200,11 +213,24 @@ class Step:
                 self.run_graph()  # in case the learner's own `one_batch` has no `after_batch`
         finally:
             self.until_loss.close()
-            for name, value in zip(_OF_ONE_STEP, outer[0], strict=True):
-                setattr(self, name, value)
-            self.replayer.rewrites = outer[1]
+            self.now = outer
         compiled, phase = replica.compiles != compiles, "training" if training else "validation"
-        stats.traced(phase, batch.shapes, compiled, replica.graph_size(began) if compiled else 0, batch.last)
+        replica.stats.traced(phase, batch.shapes, compiled, replica.graph_size(began) if compiled else 0, batch.last)
+
+    def _new_watcher(self, batch: Batch) -> Watcher | None:
+        if not self.of_pass.is_watched:
+            return None
+        replica, collectives = self.replica, self.replica.users_collectives
+
+        def found(mixed: Dependence) -> None:
+            if replica.users_collectives != collectives:  # the user's code combines the cores' values itself
+                return
+            if mixed.how == READ:
+                self.guard.found(f"{mixed.where} reads a figure of the batch, and gets that of one core's share")
+            elif not (mixed.how == SUM and self.averaging.sums(self.now)):
+                self.guard.found(f"{mixed.where} makes the loss other than a mean over items")
+
+        return Watcher(batch.tensors, batch.items, found, reads=not self.options.per_rank)
 
     def _shows_subclasses(self) -> bool:
         "fastai's tensor subclasses slow every call, and `CastToTensor` would drop them before anything could look."
@@ -216,92 +242,14 @@ class Step:
         if self.replica.cores > 1 and not hasattr(cancel, "agreed"):
             raise RuntimeError(
                 f"{type(cancel).__name__} came from the model, the loss or the optimizer, where the other cores cannot "
-                "follow it. Raise it from a callback."
+                "follow it. Raise it from a callback, or pass `spmd=True`."
             ) from cancel
-
-    # The cores' shares
-
-    def global_items(self) -> int:
-        return self.batch.global_items
-
-    def _loss(self) -> Tensor:
-        learn = self.learn
-        if not learn.training or self.replica.cores == 1:
-            return losses.compute(learn.loss_func, learn.pred, *learn.yb)
-        with self._watch.trusting() if self._watch else nullcontext():
-            loss, self._gathered = self.whole_loss.compute(self.batch.items, "sum" if self._sums_loss() else "mean")
-        return loss
-
-    def _new_watch(self, batch: Batch) -> MixingElsewhere | None:
-        "Watching takes time, so it is for the first step of a pass, and for ever fewer of the others."
-        replica, collectives = self.replica, self.replica.users_collectives
-        if not self._unwatched and replica.stats.steps["training"].bit_count() != 1:
-            return None
-
-        def found(kind: Kind) -> None:
-            if replica.users_collectives == collectives and not (kind.how == SUM and self._sums_loss()):
-                replica.stats.find("loss elsewhere", kind.where)
-
-        self._unwatched = False
-        return MixingElsewhere(batch.tensors, batch.items, found)
-
-    def _sums_loss(self) -> bool:
-        return not self._gathered and losses.setting(self.learn.loss_func, "reduction") == "sum"
-
-    def _weight(self) -> float:
-        "How much this core's loss counts in the average over the cores."
-        return 1.0 if self._sums_loss() else self.batch.items * self.replica.cores / self.batch.global_items
-
-    def _rewrites(self) -> dict[Function, Function]:
-        share = self.batch.items / self.batch.global_items
-        means = {f: losses.GlobalMean(f, self.replica, share, self.feed) for f in losses.CROSS_ENTROPIES}
-        backward = {f: functools.partial(self._others_backward, f) for f in BACKWARD}
-        return {**self._always, **means, **backward, torch.autograd.grad: self._note_own_gradient}
-
-    def _note_own_gradient(self, *args: object, **kwargs: object) -> object:
-        "Nothing tells whether its output is a mean over the batch, so it cannot be made that of the global batch."
-        note = f"`autograd.grad` at {users_line()} sees one core's share of the batch. `to_xla` gives it the whole"
-        self.replica.stats.notes[note] = None
-        return NotImplemented
 
     def _copy(self, loss: Tensor) -> Tensor:
         copy = self.replayer.call(losses.copy_of_bare, loss) if losses.is_bare(loss) else loss.clone()
-        if self._watch:
-            self._watch.note_copy(copy, loss)
+        if self.now.watcher:
+            self.now.watcher.note_copy(copy, loss)
         return copy
-
-    def _backward(self, backward: Function, loss: object, *args: object, **kwargs: object) -> None:
-        weight, rewrites, self.replayer.rewrites = self._weight(), self.replayer.rewrites, {}
-        self.replayer.before_backward = False
-        try:
-            with torch._C.DisableTorchFunctionSubclass() if losses.is_bare(loss) else nullcontext():  # type: ignore[no-untyped-call]
-                backward(loss if weight == 1 else trees.remap(lambda t: t * weight, loss), *args, **kwargs)
-        finally:
-            self.replayer.rewrites = rewrites
-
-    def _others_backward(self, backward: Function, *args: object, **kwargs: object) -> None:
-        "A backward pass that a callback, or the learner's own method, makes."
-        self._backward(backward, *args, **kwargs)
-        self._average()
-
-    def after_loss(self) -> None:
-        learn, cores = self.learn, self.replica.cores
-        self._has_loss = bool(len(learn.yb))
-        if cores > 1 and learn.training and self._has_loss:
-            self._loss_is_global = False
-            if self._sums_loss():  # what callbacks add to it from here on stays a mean over the cores
-                learn.loss_grad = learn.loss_grad * cores
-
-    def _average(self) -> None:
-        self._average_loss()
-        self.gradients.average()
-
-    def _average_loss(self) -> None:
-        if not self._loss_is_global and self.replica.cores > 1:
-            self._loss_is_global, weight = True, 1.0 if self._sums_loss() else self._weight() / self.replica.cores
-            self.learn.loss = self.gradients.sum_over_cores(self.learn.loss, weight)
-
-    # The optimizer
 
     def update(self) -> None:
         opt = self.learn.opt
@@ -313,56 +261,65 @@ class Step:
         with optimizers.unfused(opt):
             opt.step()
 
-    def zero_grad(self) -> None:
-        self.gradients.clear()
+    def run_graph(self) -> None:
+        "Compute the step so far, with the loss of the global batch and the metrics, unless that has been done."
+        now, learn = self.now, self.learn
+        if not now.graph_pending:
+            return
+        now.graph_pending = self.replayer.before_backward = False
+        self.until_loss.close()
+        self.averaging.average_loss(now)
+        if self.tally and len(learn.yb) and getattr(learn, "pred", None) is not None:
+            now.metric_values = self.tally.graph_values()
+        # A callback may add to the loss before the recorder has read it. The copy is made with none too, so that
+        # adding a logger needs no compile.
+        if self._can_replay and now.has_loss and isinstance(loss := learn.loss, Tensor):
+            now.spare_loss = loss, self._copy(loss)
+        self.replayer.run_graph()
 
-    # The graph and its results
+    # What the adapters of fastai's callbacks use
+
+    @property
+    def tally(self) -> Tally | None:
+        return self.of_pass.tally
+
+    def global_items(self) -> int:
+        return self.now.batch.global_items
 
     def feed(self, value: Tensor) -> Tensor:
         return self.replayer.feed(value)
 
-    def run_graph(self) -> None:
-        if not self.graph_pending:
-            return
-        self.graph_pending = self.replayer.before_backward = False
-        self.until_loss.close()
-        self._average_loss()
-        if self.tally and len(self.learn.yb) and getattr(self.learn, "pred", None) is not None:
-            self._metric_values = self.tally.graph_values()
-        # A callback may add to the loss before the recorder has read it. The copy is made with none too, so that
-        # adding a logger needs no compile.
-        if self._can_replay and self._has_loss and isinstance(loss := self.learn.loss, Tensor):
-            self._spare_loss = loss, self._copy(loss)
-        self.replayer.run_graph()
+    def zero_grad(self) -> None:
+        self.gradients.clear()
 
     def keep(self, items: int | None = None) -> StepResult:
         assert self.tally
-        learn = self.learn
+        learn, now = self.learn, self.now
         xb, yb = self._host_batch() if self._has_host_batch() else (learn.xb, learn.yb)
-        self.result.items = self.batch.items if items is None else items
+        now.result.items = now.batch.items if items is None else items
         pred, loss = getattr(learn, "pred", None), self._loss_to_keep()
-        self.tally.keep(self.result, xb=xb, yb=yb, pred=pred, loss=loss, values=self._metric_values)
-        return self.result
+        self.tally.keep(now.result, xb=xb, yb=yb, pred=pred, loss=loss, values=now.metric_values)
+        return now.result
 
     def _loss_to_keep(self) -> Tensor:
         loss: Tensor = self.learn.loss
-        if not self._spare_loss or self._spare_loss[0] is not loss:
+        if not (spare := self.now.spare_loss) or spare[0] is not loss:
             return loss
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
             changed = loss.is_cpu or (self.replayer.live.needs_sync and self.replica.graphs.pending([loss])[0])
-        return loss if changed else self._spare_loss[1]
+        return loss if changed else spare[1]
 
     def keep_inputs(self) -> None:
         assert self.tally
-        self.tally.keep(
-            self.result, xb=self._host_batch(subclasses=True)[0] if self._has_host_batch() else self.learn.xb
-        )
+        xb = self._host_batch(subclasses=True)[0] if self._has_host_batch() else self.learn.xb
+        self.tally.keep(self.now.result, xb=xb)
 
     def _has_host_batch(self) -> bool:
-        return self.keeps_host_batch and not self.own_methods and fingerprints.is_known(self.learn._split)
+        of_pass = self.of_pass
+        return of_pass.keeps_host_batch and not of_pass.own_methods and fingerprints.is_known(self.learn._split)
 
     def _host_batch(self, subclasses: bool = False) -> tuple[object, object]:
-        host, inputs = self.batch.host, len(self.learn.xb)
+        host, inputs = self.now.batch.host, len(self.learn.xb)
         if not subclasses and hasattr(self.learn, "cast_to_tensor"):
             host = trees.remap(trees.plain, host)
         return host[:inputs], host[inputs:]
@@ -370,15 +327,18 @@ class Step:
     # A call on the device
 
     def _trace(self, func: Function, args: Arguments, kwargs: Keywords) -> object:
+        replica = self.replica
         if func in losses.CHECKED and len(args) > 1:
             pred, yb = (trees.describe(getattr(self.learn, name, None)) for name in ("pred", "yb"))
             losses.check_loss(func, args[0], args[1], f" (the model gave {pred} for targets of {yb})")
-        if func in BACKWARD and self.replica.cores > 1:
+        if func in BACKWARD and replica.cores > 1:
             self.gradients.note_unknown(args[:1])
-        instead = self._replacements.get(func)
-        self._stops = []
-        result = self.detector.run(func, args, kwargs, instead)
-        for where in self._stops if self.graph_pending else ():
+        self._stops, calls = [], replica.calls
+        result = self.detector.run(func, args, kwargs, self._replacements.get(func))
+        if replica.calls != calls:  # two layers of one shape are one graph to torch_xla, but have other gradients
+            places = (self._places.get(id(t), -1) for t in trees.tensors((args, kwargs)))
+            replica.calls = replica.calls and hash((replica.calls, *places))
+        for where in self._stops if self.now.graph_pending else ():
             self.replayer.give_up(f"the step needs a tensor's value on the host: {where}")
         return result
 
@@ -391,14 +351,4 @@ class Step:
             stats.find(kind, where)
 
 
-_OF_ONE_STEP = (
-    "batch",
-    "result",
-    "graph_pending",
-    "_metric_values",
-    "_spare_loss",
-    "_has_loss",
-    "_loss_is_global",
-    "_gathered",
-    "_watch",
-)
+WATCHED = "Each step is checked for code that needs the whole batch, because {}. `spmd=False` saves that time"

@@ -37,6 +37,11 @@ def set_state(state: RandomState) -> None:
     torch.set_rng_state(torch.frombuffer(bytearray(tensor), dtype=torch.uint8))
 
 
+def derived(*parts: object) -> int:
+    "A seed that follows from PyTorch's generator and from `parts`, and draws nothing."
+    return random.Random(repr(parts).encode() + torch.get_rng_state().numpy().tobytes()).getrandbits(62)
+
+
 def seed_all(seed: int) -> None:
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -28,10 +28,6 @@ ADVICE = {
     "images once, beforehand).",
     "no targets": "The validation loss is NaN because every target of some batch is ignored, and its mean is 0/0. "
     "Validation runs at the loader's own `bs`, as `learn.validate()` does: raise it, or drop such items.",
-    "loss": "The results may differ from plain fastai's: the loss is no mean over items ({}). Write it as a mean of "
-    "each item's loss, or use `to_xla`, which gives it the whole batch.",
-    "loss elsewhere": "The results may differ from plain fastai's: {} makes the loss other than a mean over items, and "
-    "sees one core's share of the batch. Move that code to `loss_func`, or use `to_xla`: both get the whole batch.",
     "hosts": "The hosts' datasets differ: they gave {}. Items will be repeated or missed, and validation items may "
     "be trained on. Give the splitter a `seed`, and sort the list of files.",
 }

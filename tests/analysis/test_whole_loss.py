@@ -1,4 +1,4 @@
-"""A loss that is no mean over items trains as it does on the global batch, or the run warns."""
+"""A loss that is no mean over items trains as it does on the global batch, or is refused."""
 
 from helpers import *
 
@@ -206,7 +206,7 @@ def test_one_that_changes_its_inputs_is_not_run_on_them_twice(cores):
     learn = learner(cores, loss_func=lambda p, y: rmse(p, y.view(-1).add_(1) - 1))
     learn.xla_fit(1, num_cores=cores)
     first, later = learn.xla_report().notes
-    assert first.endswith("each core took its own loss") and later.endswith("on the global batch")
+    assert first.endswith("each core takes its own loss") and later.endswith("on the global batch")
 
 
 def keeping(learn):
@@ -219,32 +219,33 @@ def keeping(learn):
     [
         (keeping, "takes more from the batch"),
         (lambda learn: lambda p, y: rmse(p.view(BS // 2, 10), y), "on the global batch it raises RuntimeError"),
-        (lambda learn: lambda p, y: rmse(p, y) if rank() else p.square().mean(), "on some cores only"),
     ],
 )
-def test_one_that_cannot_be_given_the_global_batch_warns(cores, make, why):
-    learn = learner(cores, dls=dict(valid=64))
+def test_one_that_cannot_be_given_the_global_batch_is_refused(chosen, make, why):
+    learn = learner(chosen, dls=dict(valid=64))
     learn.loss_func = make(learn)
-    with pytest.warns(UserWarning, match=f"may differ from plain fastai's.*`sqrt` at {__file__}.*{why}"):
-        learn.xla_fit(1, num_cores=cores)
-    assert len(learn.recorder.lrs) == 6 and why in str(learn.xla_report())
+    assert re.match(f"The loss is no mean over items .`sqrt` at {__file__}.*{why}", refusal(learn, chosen))
 
 
-def test_batches_of_different_shapes_warn(cores):
+def test_one_that_mixes_on_some_cores_only(cores):
+    learn = learner(cores, loss_func=lambda p, y: rmse(p, y) if rank() else p.square().mean())
+    learn.xla_fit(1, num_cores=cores)
+    assert len(learn.recorder.lrs) == 6 and "on some cores only" in str(learn.xla_report())
+
+
+def test_batches_of_different_shapes_are_refused(chosen):
     class Ragged(Callback):
         def after_pred(self):
             self.learn.pred = self.pred[:, : 9 + rank()]
 
-    learn = learner(cores, loss_func=lambda p, y: p.square().mean().sqrt(), cbs=Ragged)
-    with pytest.warns(UserWarning, match="the cores' batches differ in shape"):
-        learn.xla_fit(1, num_cores=cores)
+    learn = learner(chosen, loss_func=lambda p, y: p.square().mean().sqrt(), cbs=Ragged)
+    assert "the cores' batches differ in shape" in refusal(learn, chosen)
 
 
-def test_predictions_too_large_to_gather_warn(cores):
+def test_predictions_too_large_to_gather_are_refused(chosen):
     class Large(Callback):
         def after_pred(self):
             self.learn.pred = self.pred[:, None].expand(-1, 2**19, -1)
 
-    learn = learner(cores, loss_func=lambda p, y: p[:, 0].square().mean().sqrt(), metrics=None, cbs=Large)
-    with pytest.warns(UserWarning, match="would take 640 MB"):
-        learn.xla_fit(1, cbs=ShortEpochCallback(0.1), num_cores=cores)
+    learn = learner(chosen, loss_func=lambda p, y: p[:, 0].square().mean().sqrt(), metrics=None, cbs=Large)
+    assert "would take 640 MB" in refusal(learn, chosen)

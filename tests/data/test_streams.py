@@ -208,7 +208,7 @@ def test_a_stream_of_images_takes_the_fast_path(cores):
     class Check(Callback):
         def before_batch(self):
             if self.training:
-                assert self.learn._xla_step.batch.host[0].dtype == torch.uint8
+                assert self.learn._xla_step.now.batch.host[0].dtype == torch.uint8
                 assert_close(TensorBase(self.x).cpu().mean((1, 2, 3)) * 51, self.y.cpu()[:, 0], check_stride=False)
 
     tfms = dict(after_item=Pipeline(ToTensor()), after_batch=Pipeline([IntToFloatTensor(), Flip()]))

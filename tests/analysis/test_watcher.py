@@ -1,10 +1,10 @@
-"""A model or a callback that makes the loss other than a mean over items gives a warning, and no other does."""
+"""A model or a callback that makes the loss other than a mean over items is refused a share, and no other is."""
 
 import timm
 import transformers as hf
 from helpers import *
 
-from fastai_xla.analysis.mixing_elsewhere import MixingElsewhere
+from fastai_xla.analysis.watcher import Watcher
 
 
 def each(p, y):
@@ -48,6 +48,7 @@ MIXED = {
     "sum": lambda p, y: F.cross_entropy(p, y, reduction="sum"),
     "mean and sum": lambda p, y: F.cross_entropy(p, y) - 0.3 * torch.sum(1 + p - p.exp()),
     "balance": lambda p, y: (p.softmax(1).mean(0) * (p > 0).float().mean(0)).sum(),
+    "mean over the size": lambda p, y: p.abs().mean() + 8 * p.square().mean() / len(p),
     "centred": lambda p, y: (p - p.mean(0, keepdim=True)).square().mean(),
     "spread": lambda p, y: p.std(0).mean(),
     "worst": lambda p, y: each(p, y).max(),
@@ -58,7 +59,7 @@ MIXED = {
 
 def found_in(loss_of, batch, items):
     found = []
-    with MixingElsewhere(batch, items, found.append):
+    with Watcher(batch, items, found.append):
         loss_of().backward()
     return [kind.where for kind in found]
 
@@ -136,12 +137,20 @@ def adding(term, to="loss_grad"):
 
 
 @on(1, 2, "2 processes")
-def test_a_callback_that_mixes_warns_on_several_cores(cores, recwarn):
+def test_a_callback_that_mixes_is_refused_on_several_cores(chosen):
+    learn, before = learner(chosen, cbs=adding(contrastive)), learner(chosen)
+    said = refusal(learn, chosen)
+    if chosen == 1:
+        assert not said and learn.xla_report().replayed >= 5
+    else:
+        assert said.startswith(f"`matmul` at {__file__}") and "Pass `spmd=True`" in said and "`spmd=False`" in said
+        assert_same_weights(learn, before, atol=0)
+
+
+def test_shares_that_are_accepted_give_no_warning(cores, recwarn):
     learn = learner(cores, cbs=adding(contrastive))
-    learn.xla_fit(1, num_cores=cores)
-    said = [str(warning.message) for warning in recwarn if "may differ from plain fastai's" in str(warning.message)]
-    assert len(said) == (cores > 1) and all(f"`matmul` at {__file__}" in text for text in said)
-    assert learn.xla_report().advice[: len(said)] == said and learn.xla_report().replayed >= 5
+    learn.xla_fit(1, num_cores=cores, spmd=False)
+    assert not recwarn.list and learn.xla_report().replayed >= 5
 
 
 class OwnLoss(Module):
@@ -159,49 +168,79 @@ def with_own_loss(cores, func, loss_func=lambda out, y: out["loss"]):
     return learn
 
 
-@pytest.mark.parametrize("name", ["masked mean", "sum"])
-def test_a_model_that_computes_its_loss_warns_and_the_remedy_works(cores, name):
-    with pytest.warns(
-        UserWarning, match=f"may differ from plain fastai's.* at {__file__}.*Move that code to `loss_func`"
-    ):
-        with_own_loss(cores, MIXED[name]).xla_fit(1, num_cores=cores)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "The results may differ")
-        moved = partial(with_own_loss, func=lambda p, y: p, loss_func=lambda out, y: MIXED[name](out["loss"], y) / 7)
-        both(cores, "fit", 1, make=moved)
+def test_a_model_that_computes_its_loss(chosen):
+    assert f"at {__file__}" in refusal(with_own_loss(chosen, MIXED["masked mean"]), chosen)
 
 
-@pytest.mark.parametrize("step", [2, 6])
-def test_a_function_of_the_loss_that_is_taken_later(cores, step):
+def test_a_step_that_begins_to_mix_late_is_not_applied(chosen):
     class Floods(Callback):
         def after_loss(self):
-            if self.train_iter == step:
+            if self.train_iter == 11:
                 self.learn.loss_grad = (self.loss - 2).abs() + 2
 
-    with pytest.warns(UserWarning, match=f"`abs` at {__file__}"):
-        learner(cores, cbs=Floods).xla_fit(2, num_cores=cores)
+    class Stops(Callback):
+        def before_batch(self):
+            if self.train_iter == 11:
+                raise CancelFitException
+
+    learn = learner(chosen, cbs=Floods)
+    assert refusal(learn, chosen, epochs=2).startswith(f"`abs` at {__file__}")
+    (plain := learner(1, cbs=Stops)).fit(2)
+    assert_same_weights(learn, plain)
 
 
-def test_a_learner_with_its_own_step(cores):
-    learn = learner(cores, loss_func=MIXED["rmse"])
+def test_a_learner_with_its_own_step(chosen):
+    learn = learner(chosen, loss_func=MIXED["rmse"])
     learn.__class__ = type("Own", (Learner,), {"_backward": lambda learn: learn.loss_grad.backward()})
-    with pytest.warns(UserWarning, match=f"`sqrt` at {__file__}"):
-        learn.xla_fit(1, num_cores=cores)
+    assert refusal(learn, chosen).startswith(f"`sqrt` at {__file__}")
 
 
-@pytest.mark.filterwarnings("error:The results may differ")
+def skip_spikes(cb):
+    if cb.loss > 2.3:
+        raise CancelBatchException
+
+
+def clip_in_a_hook(cb):
+    cb.model[0].bias.register_hook(lambda grad: grad.clamp(max=0.01))
+
+
+def own_gradient(cb):
+    torch.autograd.grad(cb.loss_grad, cb.model[0].bias, retain_graph=True)
+
+
+@pytest.mark.parametrize(
+    "event, handler, said",
+    [
+        ("after_loss", skip_spikes, "reads a figure of the batch"),
+        ("before_fit", clip_in_a_hook, "A hook on a weight's gradient"),
+        ("before_backward", own_gradient, "`autograd.grad` at"),
+    ],
+)
+def test_python_that_looks_at_a_share(chosen, event, handler, said):
+    assert said in refusal(learner(chosen, cbs=type("Looks", (Callback,), {event: handler})), chosen)
+
+
 @pytest.mark.parametrize(
     "options",
     [
         dict(cbs=[adding(MEANS["sum over the size"], to="loss"), GradientAccumulation(2 * BS)]),
         dict(cbs=adding(MEANS["sum of means"]), loss_func=nn.CrossEntropyLoss(reduction="sum")),
         dict(cbs=adding(MEANS["items last"]), loss_func=masked_mean),
+        dict(loss_func=MIXED["mean over the size"]),
     ],
 )
-def test_what_trains_as_in_plain_fastai_gives_no_warning(cores, options):
-    def make(cores):
-        learn = learner(cores, opt_func=SGD, **options)
-        learn.dls.valid.bs = 70
-        return learn
+def test_what_trains_as_in_plain_fastai_is_not_refused(chosen, options):
+    plain, learn = (learner(cores, opt_func=SGD, **options) for cores in (1, chosen))
+    plain.dls.valid.bs = learn.dls.valid.bs = 70
+    plain.fit(1)
+    assert not refusal(learn, chosen)
+    assert_same_training(learn, plain)
 
-    both(cores, "fit", 1, make=make)
+
+def test_fastais_own_parts_are_not_refused_beside_a_callback_of_the_users(chosen):
+    from fastai.text.all import AWD_LSTM, awd_lstm_clas_config, get_text_classifier, rnn_cbs
+
+    assert not refusal(learner(chosen, cbs=[MixUp(), adding(MEANS["two terms"])]), chosen)
+    config, tokens = awd_lstm_clas_config | dict(emb_sz=4, n_hid=4, n_layers=1), torch.randint(2, 9, (96, 3))
+    model, dls = partial(get_text_classifier, AWD_LSTM, 9, 2, 3, config), dict(data=(tokens, tokens[:, 0] % 2), train=64)
+    assert not refusal(learner(chosen, model, dls, cbs=[*rnn_cbs(2, 1), adding(MEANS["two terms"])]), chosen)
