@@ -47,7 +47,7 @@ LAYERS = (
     "timm.",
 )
 LAYERS += ("torch.utils._contextlib.", "torch._C.", "builtins.", "typing.", "abc.")
-OPTIMIZERS = (*FASTAI, "torch.", "builtins.")
+OPTIMIZERS = (*FASTAI, "torch.")
 # These compute a loss over the batch, or train one network against another.
 WHOLE_BATCH = ("fastai.vision.gan.", "torchvision.models.detection.", "timm.layers.split_batchnorm.", "timm.loss.")
 
@@ -108,7 +108,8 @@ def _works_along_items(layer: nn.Module) -> bool:
     name, settings = type(layer).__name__, vars(layer)
     if name in ("Lambda", "PartialLambda", "View") or settings.get("batch_first") is False:
         return True
-    dims = [settings[key] for key in ("dim", "start_dim") if key in settings and type(layer).__module__[:6] == "torch."]
+    of_torch = any(_is_from(cls.__module__, ("torch.nn.modules.",)) for cls in type(layer).__mro__[:-2])
+    dims = [settings[key] for key in ("dim", "start_dim") if of_torch and key in settings]
     return any(not isinstance(dim, int) or dim == 0 or dim < -1 for dim in dims)
 
 
@@ -118,7 +119,9 @@ def hooked(model: nn.Module) -> Iterator[str]:
     for path, layer in model.named_modules():
         tables = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
         hooks = [hook for table in tables for hook in table.values()]
-        if any(id(getattr(h, "__self__", h)) not in own and not comes_from(h, ("torch.", "builtins.")) for h in hooks):
+        if any(
+            id(getattr(h, "__self__", h)) not in own and not comes_from(h, ("torch.", "fastai_xla.")) for h in hooks
+        ):
             yield f"{f'the layer `{path}`' if path else _name(layer)} has a hook"
     for path, weight in model.named_parameters():
         if weight._backward_hooks or weight._post_accumulate_grad_hooks:
@@ -126,10 +129,10 @@ def hooked(model: nn.Module) -> Iterator[str]:
 
 
 def _of_layers(model: nn.Module) -> Iterator[str]:
-    known = functools.cache(lambda cls: comes_from(cls, LAYERS))
+    known = {cls: comes_from(cls, LAYERS) for cls in set(map(type, model.modules()))}
     for layer in model.modules():
         given = [x for x in vars(layer).values() if callable(x) and not isinstance(x, nn.Module | type)]
-        if not known(type(layer)) or "forward" in vars(layer):
+        if not known[type(layer)] or "forward" in vars(layer):
             yield f"{_name(layer)} has code of its own"
         elif unknown := [x for x in given if not comes_from(x, (*LAYERS, "torch."))]:
             yield f"{_name(layer)} calls {_name(unknown[0])}"
@@ -140,20 +143,21 @@ def _of_layers(model: nn.Module) -> Iterator[str]:
     yield from hooked(model)
 
 
-def _of_loss(func: Any) -> Iterator[str]:
+def of_loss(func: Any) -> Iterator[str]:
+    func = losses.unmixed(func)
     if isinstance(func, nn.Module):
         yield from _of_layers(func)
     elif not comes_from(func, LAYERS):
         yield f"the loss {_name(func)} has code of its own"
     elif hasattr(func, "func"):  # fastai's flat losses wrap another
-        yield from _of_loss(func.func)
+        yield from of_loss(func.func)
 
 # %% ../../nbs/analysis/doubts.ipynb #ae57f640
 OF_THE_BATCH = frozenset(("x", "y", "xb", "yb", "pred", "loss", "loss_grad"))
 
 
 def _of_callback(cb: Callback, learn: Learner) -> Iterator[str]:
-    if not comes_from(cb, (*FASTAI, "builtins.")) or any(map(callable, map(vars(cb).get, EVENTS))):
+    if not comes_from(cb) or any(map(callable, map(vars(cb).get, EVENTS))):
         yield f"the callback {_name(cb)} has code of its own"
     elif isinstance(cb, HookCallback) or vars(cb).get("projector") or vars(cb).get("run_projector"):
         yield f"{_name(cb)} hooks the model"
@@ -214,7 +218,7 @@ def _of_loader(dl: object, loss_func: losses.Loss) -> Iterator[str]:
     if sources.is_language_model(dl) and not losses.is_mean_over_tokens(losses.unmixed(loss_func)):
         yield "the language model's loss is not a plain cross-entropy"
     for code in _batch_code(dl):
-        if not comes_from(code, (*FASTAI, "torch.utils.data.", "builtins.")):
+        if not comes_from(code, (*FASTAI, "torch.utils.data.")):
             yield f"the loader calls {_name(code)} on each batch"
 
 
@@ -225,7 +229,7 @@ _do_epoch _do_epoch_train _do_epoch_validate _do_one_batch _do_grad_opt _backwar
 def doubts(learn: Learner, cbs: Iterable[Callback] = ()) -> Iterator[str]:
     "Each reason that `learn`, with `cbs` added, might not give plain fastai's result from the cores' shares."
     yield from _of_layers(learn.model)
-    yield from _of_loss(losses.unmixed(learn.loss_func))
+    yield from of_loss(learn.loss_func)
     for cb in (*learn.cbs, *cbs):
         yield from _of_callback(cb, learn)
     yield from _of_metrics(learn)

@@ -95,6 +95,8 @@ def is_along_items(name: str, ndim: int, args: Arguments, kwargs: Keywords) -> b
     places = _places_of_dims(name)
     given = [*(args[i] for i in places if i < len(args)), *(kwargs[key] for key in DIMS.intersection(kwargs))]
     dims = [dim for dim in trees.leaves(given) if isinstance(dim, int) and not isinstance(dim, bool)]
+    if name == "transpose" and ndim and len({dim % ndim for dim in dims}) == 1:
+        return False
     if name == "permute":
         return dims[0] not in (0, -ndim)
     if not dims:  # then most take the first, or all

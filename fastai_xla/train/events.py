@@ -26,6 +26,7 @@ from fastcore.foundation import L
 from fastai_xla.adapters import callbacks, fingerprints
 from fastai_xla.adapters.callbacks import BATCH_EVENTS, VALIDATION_EVENTS
 from fastai_xla.backend.reads import Function
+from fastai_xla.hf import parts as hf_parts
 from fastai_xla.ops.replacing import Replacing
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.handlers import attributes_read, only_transforms
@@ -110,6 +111,8 @@ class Events:
         if method is None and not own_call:
             return None
         master = is_logger(cb) or any(cb is other for other in self.master_cbs)
+        if getattr(method, "__module__", "") == hf_parts.__name__ and not (master or own_call):  # it only transforms
+            return Handler(cb, f"{type(cb).__name__}.{event}", getattr(cb, event))
         owner = next((cls for cls in type(cb).__mro__ if event in vars(cls)), Callback)
         name = f"{owner.__name__}.{event}" if owner.__module__.startswith("fastai.") and event not in vars(cb) else ""
         changed = bool(

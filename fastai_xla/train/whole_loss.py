@@ -23,6 +23,7 @@ from fastcore.imports import noop
 from torch import Tensor
 
 from fastai_xla.adapters import losses
+from fastai_xla.analysis.doubts import of_loss
 from fastai_xla.analysis.guard import Guard
 from fastai_xla.analysis.mixing import Mixing, has_a_row_each
 from fastai_xla.backend.reads import Function
@@ -70,14 +71,19 @@ class WholeLoss:
         self.learn, self.replayer, self.replica, self.as_one_core = learn, replayer, replayer.replica, as_one_core
         self._mixes: tuple[losses.Loss, str] | None = None  # a loss function that does, and where
         self._refused: object = None  # one that fails on the global batch
+        self._stock: object = None  # one of fastai's, each of which is a mean or a sum over items
         self._is_first = True
 
     def begin_pass(self) -> None:
-        self._is_first = True
+        func = self.learn.loss_func
+        self._is_first, self._stock = True, None if any(of_loss(func)) else func
+
+    def _is_stock(self, func: losses.Loss) -> bool:
+        return func is self._stock or losses.is_pytorchs(func)
 
     def may_gather(self) -> bool:
         "Whether the next step may have a collective ahead of its backward pass."
-        return bool(self._where()) or (self._is_first and not losses.is_pytorchs(self.learn.loss_func))
+        return bool(self._where()) or (self._is_first and not self._is_stock(self.learn.loss_func))
 
     def _where(self) -> str | None:
         return self._mixes[1] if self._mixes and self._mixes[0] == self.learn.loss_func else None
@@ -86,7 +92,7 @@ class WholeLoss:
         "The loss, and whether it is that of the global batch."
         learn, replica, is_first, self._is_first = self.learn, self.replica, self._is_first, False
         func, inputs = learn.loss_func, (learn.pred, *learn.yb)
-        if losses.is_pytorchs(func):
+        if self._is_stock(func):
             return losses.compute(func, *inputs), False
         if where := self._where():
             return self._of_all(func, inputs, items, where) or (func(*inputs), False)

@@ -230,9 +230,9 @@ def test_python_that_looks_at_a_share(chosen, event, handler, said):
     ],
 )
 def test_what_trains_as_in_plain_fastai_is_not_refused(chosen, options):
-    plain, learn = (learner(cores, opt_func=SGD, **options) for cores in (1, chosen))
+    plain, learn = (learner(cores, opt_func=SGD, **deepcopy(options)) for cores in (1, chosen))
     plain.dls.valid.bs = learn.dls.valid.bs = 70
-    plain.fit(1)
+    set_seed(0), plain.fit(1), set_seed(0)
     assert not refusal(learn, chosen)
     assert_same_training(learn, plain)
 
