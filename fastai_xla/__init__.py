@@ -10,8 +10,10 @@ Modules:
 - `fastai_xla.adapters.schedules`: A schedule's value, without tensors.
 - `fastai_xla.adapters.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
 - `fastai_xla.all`: `from fastai_xla.all import *` is the whole public interface.
+- `fastai_xla.analysis.doubts`: Find the parts of a learner that might tell a core's share of a batch from the batch.
+- `fastai_xla.analysis.guard`: Refuse a step that needs the whole batch, on a core that has only its share.
 - `fastai_xla.analysis.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
-- `fastai_xla.analysis.mixing_elsewhere`: Find where a model or a callback makes the loss other than a mean over the batch's items.
+- `fastai_xla.analysis.watcher`: Find where a model or a callback makes the loss other than a mean over the batch's items.
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
@@ -125,6 +127,8 @@ Modules:
 - `fastai_xla.tpu.lowering`: Where torch_xla treats an operation differently on a TPU and on XLA:CPU.
 - `fastai_xla.tpu.variables`: The environment that torch_xla needs to use the hardware.
 - `fastai_xla.train.agreement`: Keep every core's copy of the model the same.
+- `fastai_xla.train.averaging`: Weigh each core's loss, so that the average of the gradients is the gradient of the global batch.
+- `fastai_xla.train.engine`: A process for each core, or one SPMD program on the global batch.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
 - `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
@@ -135,6 +139,7 @@ Modules:
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
+- `fastai_xla.train.state`: All that lasts for one step, and all that lasts for one pass, each as one object.
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.

@@ -11,6 +11,7 @@ __all__ = ['XLAResume', 'XLAWorkerError', 'hf_learner', 'xla_info', 'xla_release
 # %% ../nbs/all.ipynb #7da6d43b
 from fastai_xla import (
     check,  # noqa: F401, RUF100
+    generation,  # noqa: F401, RUF100
     in_process,  # noqa: F401, RUF100
     learner,  # noqa: F401, RUF100
 )

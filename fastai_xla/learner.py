@@ -88,7 +88,8 @@ def xla_run(
     cores = hardware.resolve_cores(num_cores, hw)
     chosen = engine.choose(self, fn, (args, kwargs), options, hw, cores)
     call = Call(self, fn, args, kwargs, chosen.options, find_patches())
-    bs = None if fn is _call_method and args[0] in PREDICTIONS else sources.batch_size(self.dls.train)
+    trains = not (getattr(fn, "has_own_batches", False) or (fn is _call_method and args[0] in PREDICTIONS))
+    bs = sources.batch_size(self.dls.train) if trains else None
     with no_inference_mode():  # or the state that comes back could not be trained on
         result, cores, records = calls.run(call, hw, cores, bs)
     summary = report.summarize(hw.name, cores, records, time.perf_counter() - began)

@@ -37,16 +37,8 @@ from fastai_xla.objects.walk import is_users, names_in, walk
 
 # %% ../../nbs/analysis/doubts.ipynb #24b3626d
 FASTAI = ("fastai.", "fastcore.", "fasttransform.", "fastai_xla.")
-LAYERS = (
-    *FASTAI,
-    "torch.nn.",
-    "torch.jit.",
-    "torch._jit_internal.",
-    "torch.utils._contextlib.",
-    "torchvision.",
-    "timm.",
-)
-LAYERS += ("torch.utils._contextlib.", "torch._C.", "builtins.", "typing.", "abc.")
+TORCH = ("torch.nn.", "torch.jit.", "torch._jit_internal.", "torch.utils._contextlib.", "torch._C.")
+LAYERS = (*FASTAI, *TORCH, "torchvision.", "timm.", "typing.", "abc.")
 OPTIMIZERS = (*FASTAI, "torch.")
 # These compute a loss over the batch, or train one network against another.
 WHOLE_BATCH = ("fastai.vision.gan.", "torchvision.models.detection.", "timm.layers.split_batchnorm.", "timm.loss.")
@@ -222,6 +214,11 @@ def _of_loader(dl: object, loss_func: losses.Loss) -> Iterator[str]:
             yield f"the loader calls {_name(code)} on each batch"
 
 
+def training_loaders(learn: Learner) -> list[object]:
+    "The one that `learn` has, or none if it was made only to predict or to generate."
+    return [learn.dls.train] if getattr(learn.dls, "loaders", learn.dls) else []
+
+
 LOOP = """fit validate get_preds all_batches one_batch __call__ _call_one _with_events _split _set_device _do_fit
 _do_epoch _do_epoch_train _do_epoch_validate _do_one_batch _do_grad_opt _backward _step"""
 
@@ -240,4 +237,5 @@ def doubts(learn: Learner, cbs: Iterable[Callback] = ()) -> Iterator[str]:
     for code in (learn.opt_func,) if opt is None else (learn.opt, opt, *vars(opt).get("cbs", ())):
         if not comes_from(code, OPTIMIZERS):  # it may draw random numbers, and each core has its own
             yield f"the optimizer {_name(code)} has code of its own"
-    yield from _of_loader(learn.dls.train, learn.loss_func)
+    for dl in training_loaders(learn):
+        yield from _of_loader(dl, learn.loss_func)

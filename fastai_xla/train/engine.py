@@ -24,7 +24,7 @@ from weakref import WeakKeyDictionary
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
-from fastai_xla.analysis.doubts import doubts, users_functions
+from fastai_xla.analysis.doubts import doubts, training_loaders, users_functions
 from fastai_xla.data import sources
 from fastai_xla.objects.walk import names_in
 from fastai_xla.options import Options
@@ -104,7 +104,7 @@ def choose(learn: Learner, fn: object, arguments: object, options: Options, hw: 
         return engine(False, f"`{name}` uses its own rank or collectives", per_rank=True)
     if cores is None or hw.hosts > 1 or (hw.kind == "TPU" and cores > hw.local_cores):
         return engine(False, "a pod slice has several hosts")
-    if not sources.can_widen(learn.dls.train):
+    if not all(map(sources.can_widen, training_loaders(learn))):
         return engine(False, "the training loader has no batch size to multiply")
     if fn not in _ANY_ENGINE:
         return engine(False, "`xla_run` calls its function on every core")

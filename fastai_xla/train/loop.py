@@ -31,6 +31,7 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Loaders, prepare
+from fastai_xla.generate.interception import serve_generate
 from fastai_xla.options import Options
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.events import CANCELS
@@ -117,6 +118,10 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
         if dl is None and isinstance(self.dls[ds_idx], TorchLoader):  # fastai would ask it for a `new` one
             dl = sources.in_order(self.dls[ds_idx])
         return super().get_preds(ds_idx, dl, *args, **kwargs)
+
+    def tta(self, *args: object, **kwargs: object) -> object:
+        with self.no_logging(), self.no_mbar():  # fastai would print the header of a table that gets no row
+            return super().tta(*args, **kwargs)
 
     def all_batches(self) -> None:
         Pass(self._xla_step, self._loaders, self._xla_call.keeper if self.training else None).run()
@@ -260,6 +265,7 @@ def attach(
 ) -> None:
     "Put `learn` on the device of `replica`. With `per_core`, `bs` is one core's share of a batch."
     step = Step(learn, replica, options)
+    serve_generate(learn.model, step.replayer, options.replay)
     loaders = Loaders(replica, functools.partial(find_padder, step), per_core, options)
     add_mixin(learn, mixin, _xla_step=step, _loaders=loaders, _xla_call=Call(is_open=mixin is OnXLA))
     try:
