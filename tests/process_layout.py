@@ -78,12 +78,17 @@ def main(address, *others):
         library.join(memory, rank, cores)
         xr.world_size, xr.global_ordinal = (lambda: cores), (lambda: rank)
 
+    def in_order(t, real=xm.all_reduce):
+        "XLA:CPU runs independent custom calls at once. Its own all-reduce, on this one device, puts them in order."
+        return real(xm.REDUCE_SUM, [t])[0]
+
     def summed(tensors):
         floats = tensors[0].is_floating_point()
         flat = torch.cat([t.detach().reshape(-1) for t in tensors]).to(torch.float32 if floats else torch.int32)
         header = torch.tensor([len(flat), floats], dtype=torch.int32).to(flat.device)
-        total = stablehlo_custom_call([header, flat], "shared_sum", [flat.shape], [flat.dtype], True, api_version=1)
-        parts = total.split([t.numel() for t in tensors])
+        operands = [header, in_order(flat)]
+        total = stablehlo_custom_call(operands, "shared_sum", [flat.shape], [flat.dtype], True, api_version=1)
+        parts = in_order(total).split([t.numel() for t in tensors])
         return [part.view(t.shape).to(t.dtype) for t, part in zip(tensors, parts, strict=True)]
 
     def all_reduce(reduce_type, inputs, scale=1.0):

@@ -36,7 +36,8 @@ from fastai_xla.options import Options
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.events import CANCELS
 from fastai_xla.train.keeping import Call, KeepingCallback
-from fastai_xla.train.passes import Pass, Share, find_padder
+from fastai_xla.train.lengths import find_padder
+from fastai_xla.train.passes import Pass, Share
 from fastai_xla.train.step import Step, own_method
 from fastai_xla.util.files import replacing
 from fastai_xla.util.meetings import FAILURE, CoreFailed

@@ -28,13 +28,14 @@ from typing import Any
 
 from fastai.learner import Learner, Metric, Recorder
 
-from fastai_xla.adapters import losses, text
+from fastai_xla.adapters import losses
 from fastai_xla.adapters.metrics import Split, Tally, needs_whole_run
 from fastai_xla.analysis.doubts import hooked
-from fastai_xla.data import indices, padding, sources
-from fastai_xla.data.batches import Batch, Loaders, Padder, Plan
+from fastai_xla.data import indices, sources
+from fastai_xla.data.batches import Batch, Loaders, Plan
 from fastai_xla.data.relay import WINDOW
 from fastai_xla.patches.settings import for_device
+from fastai_xla.train import lengths
 from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
 from fastai_xla.train.keeping import Keeper
@@ -42,22 +43,6 @@ from fastai_xla.train.step import Step, own_method
 from fastai_xla.util import seeds, trees
 
 # %% ../../nbs/train/passes.ipynb #47228921
-def find_padder(step: Step, source: sources.Source, order: list[object], ragged: bool) -> Padder | None:
-    "What brings the batches of `source` to a few lengths without changing the model's outputs."
-    learn = step.learn
-    if isinstance(learn.model, text.TextClassifierOnXLA):
-        return text.ChunkPadder(learn.model[0].bptt)  # type: ignore[index]
-    if not ragged:
-        return None
-    with seeds.aside(0):
-        batches = [source.load([i, i]) for i in sources.sample(order, 128)]
-    if not isinstance(batches[0], tuple | list):  # the learner splits it in its own way
-        return None
-    inputs = getattr(learn.dls, "n_inp", max(len(batches[0]) - 1, 1))
-    with step.placement.on_host():
-        return padding.find_padder(learn.model, [batch[:inputs] for batch in batches])
-
-
 def _has_rows_of_its_own(learn: Learner, rows: int) -> bool:
     "Whether a layer that is not fastai's keeps state for that many `rows`, and so may not take fewer."
     layers = [m for m in learn.model.modules() if not type(m).__module__.startswith(("fastai.", "torch."))]
@@ -118,6 +103,7 @@ class Pass:
             step.of_pass.tally = self.tally = Tally(learn, self.replica, metrics, split, at_once)
             step.of_pass.keeps_host_batch = not (training or users)
             stack.callback(self.tally.close)
+            lengths.begin_pass(step, plan, self.tally)
             stack.enter_context(seeds.aside(plan.seed))
             self.until, self.seeds = sys.maxsize, random.Random(plan.seed)
             for _ in range(self.first):
