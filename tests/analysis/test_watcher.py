@@ -242,5 +242,6 @@ def test_fastais_own_parts_are_not_refused_beside_a_callback_of_the_users(chosen
 
     assert not refusal(learner(chosen, cbs=[MixUp(), adding(MEANS["two terms"])]), chosen)
     config, tokens = awd_lstm_clas_config | dict(emb_sz=4, n_hid=4, n_layers=1), torch.randint(2, 9, (96, 3))
-    model, dls = partial(get_text_classifier, AWD_LSTM, 9, 2, 3, config), dict(data=(tokens, tokens[:, 0] % 2), train=64)
+    model = partial(get_text_classifier, AWD_LSTM, 9, 2, 3, config)
+    dls = dict(data=(tokens, tokens[:, 0] % 2), train=64)
     assert not refusal(learner(chosen, model, dls, cbs=[*rnn_cbs(2, 1), adding(MEANS["two terms"])]), chosen)
