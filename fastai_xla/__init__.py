@@ -14,14 +14,17 @@ Modules:
 - `fastai_xla.analysis.guard`: Refuse a step that needs the whole batch, on a core that has only its share.
 - `fastai_xla.analysis.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
 - `fastai_xla.analysis.watcher`: Find where a model or a callback makes the loss other than a mean over the batch's items.
+- `fastai_xla.backend.clock`: Where one core's time goes, and what torch_xla has counted meanwhile.
+- `fastai_xla.backend.device`: Move tensors to and from one replica's device.
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
+- `fastai_xla.backend.link`: What a replica needs of the process that it runs in.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
 - `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
 - `fastai_xla.backend.reads`: Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
-- `fastai_xla.backend.replica`: The `Replica`: one core's device, collectives and clock. The training code knows torch_xla through it alone.
+- `fastai_xla.backend.replica`: One core's graphs and collectives.
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
 - `fastai_xla.backend.wiring`: Keep a traced graph from running the program of another that torch_xla hashes alike.
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.

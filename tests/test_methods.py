@@ -42,6 +42,7 @@ def test_the_signatures_are_fastais_with_keyword_options():
         "num_cores",
         "master_cbs",
         "start_method",
+        "spmd",
         "sync_bn",
         "replay",
         "shard",

@@ -5,8 +5,8 @@ threads work under these conditions:
 
 - **One replica runs Python at a time.** The CPU fallback behind `.item()` writes to an unlocked map. Turns also let
   each replica keep its own random generators, which are global to the process.
-- **All run one executable.** Two compilations of a graph do not find each other. So replicas meet, dispatch one
-  after another (the first compiles, the rest hit its cache) and meet again.
+- **All run one executable.** Two compilations of a graph do not find each other. So replicas dispatch one after another,
+  between two barriers. The first compiles, and the rest hit its cache.
 - **Nobody starts a collective before all have arrived.** XLA:CPU aborts the process when a replica is 15 seconds
   late to one that is running."""
 
@@ -51,14 +51,14 @@ class Turns:
         with self._lock:
             yield
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         "Wait for all the others. Call it while `away`."
         self._barrier.wait()
 
     def gather(self, value: object) -> list[Any]:
         "Every thread's `value`. Call it while `away`."
         self._values[threading.get_ident()] = value
-        self.meet()
+        self.barrier()
         values = list(self._values.values())
-        self.meet()
+        self.barrier()
         return values

@@ -1,4 +1,7 @@
-"""The `Replica`: one core's device, collectives and clock. The training code knows torch_xla through it alone.
+"""One core's graphs and collectives.
+
+Run one core's graphs and collectives, in step with the other cores. The training code knows torch_xla through the `Replica`
+alone, which has its `Clock` and its `Device` as base classes.
 
 A collective is traced into the step's graph, so that a step is one graph. Every core must run each collective exactly once,
 and replicas that are threads must also run one and the same executable. So the cores meet on the host before they trace a
@@ -14,46 +17,34 @@ collective and before they run a graph that has one, whether they are threads, p
 __all__ = []
 
 # %% ../../nbs/backend/replica.ipynb #74ee2510
-import functools
 import pickle
-import sys
-import threading
-import time
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
-import torch_xla.debug.metrics as met
 import torch_xla.runtime as xr
 from numpy.typing import NDArray
 from torch import Tensor
-from torch_xla.distributed.parallel_loader import MpDeviceLoader
 
 from fastai_xla.backend import private
-from fastai_xla.backend.compiles import Compiles
+from fastai_xla.backend.device import Device
 from fastai_xla.backend.layers import ShardingDetector
+from fastai_xla.backend.link import Link
 from fastai_xla.backend.lockstep import Turns
-from fastai_xla.backend.mesh import Mesh, MeshGraphs
 from fastai_xla.backend.reads import ReadDetector, users_line
-from fastai_xla.backend.wiring import Wiring
 from fastai_xla.util import trees
 from fastai_xla.util.meetings import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed
-from fastai_xla.util.stats import Stats
 
 T = TypeVar("T")
 DIVERGED = (
     "The cores traced different graphs after a collective, which replicas that share a process cannot run. With "
     "`sync_bn=True`, `forward` must take the same path on every core."
 )
-# PyTorch warns that these gradients may be wrong on XLA. Each function is made of others, whose gradients are right.
-FALSE_ALARM = "aten::(diag|inverse|kl_div|qr|std|svd): an autograd kernel was not registered"
-PREFETCH = 4  # batches that wait on the device
 
 # %% ../../nbs/backend/replica.ipynb #87a89b6f
 class StepUnderWay(Protocol):
@@ -78,47 +69,19 @@ class StepUnderWay(Protocol):
     def expose(self, tensors: list[Tensor]) -> None:
         "Make `tensors` real and current."
 
-
-class Link(Protocol):
-    "How a replica reaches the notebook."
-
-    def post(self, phase: str) -> None:
-        "Say what this replica is doing now."
-
-    def post_collectives(self, count: int) -> None:
-        "Say how many collectives this replica has started since the cores last met."
-
-    def exchange(self, data: bytes) -> list[bytes]:
-        "Wait for `data` from every replica on this host."
-
-    def notify(self, kind: str, text: str) -> None:
-        "Tell the user something, once for each `kind`."
-
-    def scratch(self, path: str) -> None:
-        "Name a file to delete if this replica dies."
-
-    def epoch_done(self) -> None:
-        "Keep the learner's present state, in case a later epoch fails."
-
 # %% ../../nbs/backend/replica.ipynb #1b19a6d5
 def _fusable(collective: Callable[..., T]) -> Callable[..., T]:
     return getattr(collective, "fused", collective)
 
 
-class Replica:
+class Replica(Device):
     """One core. `rank` and `cores` describe the group it is working with, and `ordinal` its place among all cores.
 
-    Under SPMD there is one replica, whose device is a `mesh` of `shards` cores. With `shard` they share the weights.
+    Under SPMD there is one replica, in a group of one.
     """
 
     def __init__(self, link: Link, turns: Turns | None = None, shard: bool = False) -> None:
-        self.link, self.turns, self.device = link, turns, torch_xla.device()
-        self.shards: int = xr.global_runtime_device_count() if xr.is_spmd() else 1
-        self.mesh = Mesh(self.shards, self.device) if self.shards > 1 else None
-        self.split_weights(shard)
-        self.graphs = MeshGraphs(self.mesh, self._note_moved) if self.mesh else private.Graphs()
-        self.wiring = Wiring(self.graphs, self.device)
-        self.in_host_memory: bool = xr.device_type() == "CPU"
+        super().__init__(link, turns, shard)
         self.cores: int = 1 if xr.is_spmd() else xr.world_size()
         self.ordinal = self.rank = int(xr.global_ordinal()) if self.cores > 1 else 0
         self.local_cores: int = min(self.cores, xr.local_device_count())
@@ -128,76 +91,12 @@ class Replica:
         self.falling_back: dict[str, set[str]] = {}  # the lines at which each function has
         self.step: StepUnderWay | None = None
         self.users_collectives = 0  # calls of torch_xla's own
-        self.compiles = self.collectives_traced = self._collectives = self._others_fetches = 0
-        self._phase = "tracing"
-        warnings.filterwarnings("ignore", FALSE_ALARM)
-        self.begin()
+        self.collectives_traced = self._collectives = 0
 
-    def split_weights(self, shard: bool) -> None:
-        "Say whether the cores are to share the weights that are uploaded from now on, or each to have a copy."
-        self.weights_mesh = self.mesh if shard else None
-        if self.mesh:
-            self.mesh.splits_weights = shard
+    def detector(self, found: Callable[[str, str], None]) -> ReadDetector:
+        return ShardingDetector(self, found, self.weights_mesh) if self.weights_mesh else ReadDetector(self, found)
 
-    def begin(self) -> None:
-        "Start a new record."
-        self.wiring.forget()
-        self.stats, self._since = Stats(self.link.notify), time.perf_counter()
-
-    # Time
-
-    def tick(self, claim: bool = True) -> None:
-        "Book the time since the last tick to the present phase."
-        now, seconds = time.perf_counter(), self.stats.seconds
-        count, compiling = Compiles.claim() if claim else (0, 0.0)
-        compiling = min(compiling, now - self._since)
-        self.compiles += count
-        seconds["compiling"] += compiling
-        seconds["tracing" if self._phase == "dispatching" else self._phase] += now - self._since - compiling
-        self._since = now
-
-    @contextmanager
-    def phase(self, name: str, claim: bool = True) -> Iterator[None]:
-        "Book the block's time to `name`, one of `PHASES`."
-        self.tick(claim)
-        outer, self._phase = self._phase, name
-        self.link.post(name)
-        try:
-            yield
-        finally:
-            self.tick(claim)
-            self._phase = outer
-            self.link.post(outer)
-
-    @contextmanager
-    def waiting(self, name: str) -> Iterator[None]:
-        "A `phase` in which the other replicas of this process may run."
-        if self.turns is None:
-            with self.phase(name):
-                yield
-        else:
-            before = self.fetches()  # the counter is the process's
-            with self.phase("cores"), self.turns.away(), self.phase(name, claim=False):
-                yield
-            self._others_fetches += self.fetches() - before
-
-    def working(self) -> AbstractContextManager[None]:
-        "Inside `waiting`, a block that uses the device or talks to the other cores."
-        return self.turns.back() if self.turns else nullcontext()
-
-    # The device
-
-    def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return self.mesh.upload(tensors) if self.mesh else private.upload(tensors, self.device)
-
-    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        with self.phase("device"):
-            return self.mesh.download(tensors, self.graphs.pending) if self.mesh else private.download(tensors)
-
-    def _note_moved(self, t: Tensor) -> None:
-        self.stats.notes[f"A tensor of {trees.describe(t)} went through the host to be split as its step expects"] = (
-            None
-        )
+    # Running graphs
 
     def fetch(self, tree: T) -> T:
         "`tree` with its tensors on the CPU, in at most one blocking read."
@@ -218,29 +117,6 @@ class Replica:
 
         return trees.remap(on_host, tree)  # type: ignore[no-any-return]
 
-    def fall_back(self, func: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any]) -> T:
-        "Make the call on the CPU, gradient and all, where it counts as one of torch_xla's own fallbacks."
-        private.count_fallback(func.__name__)
-        out = kwargs.pop("out", None)
-        args, kwargs = trees.remap(Tensor.cpu, (args, kwargs))
-        result: T = trees.remap(lambda t: t.to(self.device), func(*args, **kwargs))
-        for target, value in zip(trees.tensors(out), trees.tensors(result), strict=False):
-            target.resize_(value.shape).copy_(value)
-        return result
-
-    def seed(self, seed: int) -> None:
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
-            torch_xla.manual_seed(seed)
-
-    def wait(self) -> None:
-        with self.phase("device"):
-            private.wait(self.device)
-
-    @functools.cached_property
-    def computed(self) -> Tensor:
-        "A tensor that depends on nothing."
-        return private.upload([torch.zeros(1)], self.device)[0]
-
     def dispatch(self, start: Callable[[], T], collective: bool, queue: bool = False) -> T:
         "Call `start`, which hands a graph to the device: once that is idle, or with `queue` behind its other graphs."
         if self.turns or not queue:  # a thread that is late to a collective aborts the process
@@ -250,11 +126,11 @@ class Replica:
                 private.wait_for_queue(self.computed)
         if collective:
             self._post_collectives(self._collectives + 1)
-            self._meet()
+            self._barrier()
         with self.phase("dispatching"):
             result = start()
         if collective:
-            self._meet()
+            self._barrier()
         return result
 
     def run_trace(self, queue: bool = False) -> bool:
@@ -314,45 +190,6 @@ class Replica:
             self.agree_to_run(None)
             self.run_trace()
 
-    @contextmanager
-    def loader(self, batches: Iterable[list[Tensor]]) -> Iterator[Iterator[list[Tensor]]]:
-        "`batches` on the device, moved there ahead of their steps by a new `MpDeviceLoader`."
-        private.keep_loader_from_jax()
-        loader = MpDeviceLoader(
-            batches,
-            self.device,
-            batches_per_execution=sys.maxsize,  # the step says when a graph ends
-            loader_prefetch_size=4,
-            device_prefetch_size=PREFETCH,
-            input_sharding=self.mesh,
-        )
-        started = iter(loader)
-        try:
-            yield started
-        finally:
-            threading.Thread(target=private.close_loader, args=(loader,), daemon=True).start()  # it waits for a batch
-
-    # Counters
-
-    def detector(self, found: Callable[[str, str], None]) -> ReadDetector:
-        return ShardingDetector(self, found, self.weights_mesh) if self.weights_mesh else ReadDetector(self, found)
-
-    def counter(self, name: str) -> int:
-        return met.counter_value(name) or 0
-
-    def fetches(self) -> int:
-        "How often torch_xla has brought the tensors of one of this core's calls to the CPU."
-        return self.counter("xla::_to_cpu") - self._others_fetches
-
-    def fallbacks(self) -> dict[str, int]:
-        "How often each operation has been run on the CPU instead."
-        return {name: self.counter(name) for name in met.counter_names() if name.startswith("aten::")}
-
-    def graph_size(self, since: float) -> int:
-        "The operations in the largest graph traced `since` that `time.time()`."
-        samples = (met.metric_data("TensorsGraphSize") or [0, 0, []])[2]
-        return int(max((size for when, size in samples if when >= since), default=0))
-
     # The other cores
 
     @contextmanager
@@ -376,10 +213,8 @@ class Replica:
             graph = hashed, self.calls, self.wiring.outline
         offers = self.exchange(TRACING, (self.fuse_collectives, graph))
         fused = set(offers) == {(True, graph)}
-        if not fused:
-            self.fuse_collectives = (
-                False  # from here on the cores may hold other tensors, and a graph computes them all
-            )
+        if not fused:  # from here on the cores may hold other tensors, and a graph computes them all
+            self.fuse_collectives = False
             self.sync("the cores traced different graphs")
         self._post_collectives(self._collectives + 1)
         # XLA:CPU has no all-reduce in half precision, and a sum over many cores would lose small terms in it.
@@ -399,7 +234,7 @@ class Replica:
         "Whether every core has followed its tape to a compiled `graph`, if the step has a collective."
         if not self.pending or self.cores == 1:
             return True
-        offers = self._meet_at("a replayed step", graph if self.turns else None)
+        offers = self._rendezvous("a replayed step", graph if self.turns else None)
         return all(offer == offers[self.rank] for offer in offers)
 
     def agree_to_run(self, graph: bytes | None) -> bool:
@@ -415,12 +250,7 @@ class Replica:
         self._collectives = count
         self.link.post_collectives(count)
 
-    def _meet(self) -> None:
-        if self.turns:
-            with self.waiting("cores"):
-                self.turns.meet()
-
-    def _meet_at(self, place: str, value: object) -> list[tuple[str, bool, Any]]:
+    def _rendezvous(self, place: str, value: object) -> list[tuple[str, bool, Any]]:
         "Each core's place, whether it has followed a tape past a collective, and its value."
         data = pickle.dumps((place, bool(self.pending and self.step and self.step.is_following), value), protocol=5)
         if self.cores > self.local_cores:
@@ -443,7 +273,7 @@ class Replica:
         if self.cores == 1:
             return [value]
         while True:
-            places, followed, values = zip(*self._meet_at(place, value), strict=True)
+            places, followed, values = zip(*self._rendezvous(place, value), strict=True)
             if len(set(places)) == 1:
                 return list(values)
             if FAILURE in places:

@@ -18,9 +18,10 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 
+from fastai_xla.backend.link import Link
 from fastai_xla.backend.lockstep import Turns
 from fastai_xla.backend.reads import users_line
-from fastai_xla.backend.replica import Link, Replica
+from fastai_xla.backend.replica import Replica
 from fastai_xla.tpu.variables import ONE_HOST
 
 # %% ../../nbs/backend/spawn.ipynb #d4c92040

@@ -30,7 +30,7 @@ from fastai.callback.progress import ProgressCallback
 from fastai.callback.training import GradientAccumulation
 
 from fastai_xla.backend import private
-from fastai_xla.backend.replica import PREFETCH
+from fastai_xla.backend.device import PREFETCH
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Batch, Loaders, Plan, prepare
 from fastai_xla.data.relay import WINDOW

@@ -11,36 +11,15 @@ __all__ = []
 # %% ../../nbs/replay/examples.ipynb #d5f011ef
 import os
 
+from fastai_xla.backend.link import LocalLink
 from fastai_xla.patches import table
 from fastai_xla.replay.replayer import Replayer
 
 # %% ../../nbs/replay/examples.ipynb #54951e3f
-class _Alone:
-    "The link of a replica that has neither a notebook nor other replicas to talk to."
-
-    def post(self, phase: str) -> None:
-        "Nothing watches it."
-
-    def post_collectives(self, count: int) -> None:
-        "It has none."
-
-    def exchange(self, data: bytes) -> list[bytes]:
-        return [data]
-
-    def notify(self, kind: str, text: str) -> None:
-        print(text)
-
-    def scratch(self, path: str) -> None:
-        "It writes no files."
-
-    def epoch_done(self) -> None:
-        "It has no epochs."
-
-
 def new_replayer() -> Replayer:
     "This starts XLA, on the CPU unless `PJRT_DEVICE` says otherwise."
     os.environ.setdefault("PJRT_DEVICE", "CPU")
     from fastai_xla.backend.replica import Replica
 
     table.apply()
-    return Replayer(Replica(_Alone()), lambda func, args, kwargs: func(*args, **kwargs))
+    return Replayer(Replica(LocalLink()), lambda func, args, kwargs: func(*args, **kwargs))
