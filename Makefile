@@ -34,7 +34,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # uv cannot see past pyenv's shims, so show it the interpreters themselves.
 PYENV_BINS := $(subst $() ,,$(addsuffix :,$(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1[23]*/bin)))
 
-.PHONY: help demo test lint test-notebooks test-python test-platforms test-kaggle test-colab format lock bench soak docs readme
+.PHONY: help demo test lint test-notebooks test-python test-full test-platforms test-kaggle test-colab format lock bench soak docs readme
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -61,6 +61,9 @@ test-notebooks: .venv/.dev ## Run the notebooks' examples
 
 test-python: .venv/.dev ## Run pytest, with PYTEST_ARGS
 	$(BIN)/pytest $(PARALLEL) $(PYTEST_ARGS)
+
+test-full: .venv/.dev ## Run the tests marked `full`, which `test` leaves out and a weekly job runs
+	$(BIN)/pytest $(PARALLEL) --full -m full $(PYTEST_ARGS)
 
 test-platforms: test-kaggle test-colab ## Run pytest on Kaggle's and Colab's versions, with PYTEST_ARGS
 
