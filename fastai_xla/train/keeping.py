@@ -54,9 +54,6 @@ class FitGroup:
     runs: dict[object, object] = field(default_factory=dict)  # what keepers pass on from one fit to the next
 
 
-Call = FitGroup
-
-
 class FitRefused(ValueError):
     "A `Keeper` has declined to begin a fit. Every core raises this, before `before_fit`, so the workers can serve on."
 

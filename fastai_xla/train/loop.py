@@ -35,7 +35,7 @@ from fastai_xla.generate.interception import serve_generate
 from fastai_xla.options import Options
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.events import CANCELS
-from fastai_xla.train.keeping import Call, KeepingCallback
+from fastai_xla.train.keeping import FitGroup, KeepingCallback
 from fastai_xla.train.lengths import find_padder
 from fastai_xla.train.passes import Pass, Share
 from fastai_xla.train.step import Step, own_method
@@ -59,7 +59,7 @@ def _load(data: bytes, kwargs: dict[str, object], learn: "OnXLA") -> None:
 class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
     _xla_step: Step
     _loaders: Loaders
-    _xla_call: Call
+    _xla_call: FitGroup
     _own_call_one: Callable[[Learner, str], None] | None
     dls: DataLoaders
     opt: Optimizer
@@ -268,7 +268,7 @@ def attach(
     step = Step(learn, replica, options)
     serve_generate(learn.model, step.replayer, options.replay)
     loaders = Loaders(replica, functools.partial(find_padder, step), per_core, options)
-    add_mixin(learn, mixin, _xla_step=step, _loaders=loaders, _xla_call=Call(is_open=mixin is OnXLA))
+    add_mixin(learn, mixin, _xla_step=step, _loaders=loaders, _xla_call=FitGroup(is_open=mixin is OnXLA))
     try:
         type(learn)._own_call_one = staticmethod(own) if (own := own_method(learn, "_call_one")) else None
         step.placement.to_device()
