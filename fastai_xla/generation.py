@@ -70,6 +70,9 @@ def _generate(learn: Learner, arguments: Arguments, bs: int) -> Any:
         for module, training in modes:
             module.training = training
 
+
+_generate.has_own_batches = True  # type: ignore[attr-defined]
+
 # %% ../nbs/generation.ipynb #e698fbce
 @patch
 def xla_generate(

@@ -114,7 +114,7 @@ class Program:
         with _Tracing(replica, few_rows):
             results = function(dict(state))
         if seeds.get_state() != draws:
-            raise NotFixed("the model draws random numbers on the host (call `eval()` first)")
+            raise NotFixed("the model draws random numbers on the host (call `learn.model.eval()` first)")
         if graphs.only([t for t in (*weights, *state.values()) if t.numel()], computed=False):
             raise NotFixed("the model changes its own tensors as it runs")
         if mesh := replica.mesh:

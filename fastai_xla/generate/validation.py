@@ -38,8 +38,8 @@ def check_form(model: Model, arguments: Arguments) -> None:
     for name in ROW_INPUTS & arguments.keys():
         if not isinstance(value := arguments[name], Tensor | None):
             raise TypeError(
-                f"`{name}` is a {type(value).__name__}, and must be a tensor. Pass "
-                '`**tokenizer(prompts, padding=True, return_tensors="pt")`.'
+                f"`{name}` is a {type(value).__name__}, and must be a tensor. Give the tokenizer "
+                '`return_tensors="pt"`, and pass its result with `**`.'
             )
     prompts, mask = prompts_of(arguments), arguments.get("attention_mask")
     if prompts is not None and (prompts.ndim < 2 or not prompts.numel()):
@@ -60,7 +60,7 @@ def check_padding(model: Model, arguments: Arguments) -> None:
     if (mask := _causal_mask(model, arguments)) is not None and not mask[:, -1].all():
         raise ValueError(
             f"Prompt {int(mask[:, -1].int().argmin())} ends in padding, and a causal model would go on from that. Pad "
-            'on the left: `tokenizer(prompts, padding=True, padding_side="left", return_tensors="pt")`.'
+            'on the left: give the tokenizer `padding_side="left"`.'
         )
 
 
@@ -76,7 +76,7 @@ def check_tokens(model: Model, arguments: Arguments) -> None:
     if size and (odd := set(ids[(ids < 0) | (ids >= size)].tolist()) - media):
         raise ValueError(
             f"The prompts hold the token {min(odd)}, and the model knows {size} tokens. Use the model's own tokenizer, "
-            "and after adding a token to it call `model.resize_token_embeddings(len(tokenizer))`."
+            "and after adding a token to it call the model's `resize_token_embeddings`."
         )
 
 

@@ -37,8 +37,10 @@ def gpt2():
 
 
 def t5():
-    sizes = dict(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, initializer_factor=3.0)
-    return hf.T5ForConditionalGeneration(hf.T5Config(**sizes, **TOKENS, decoder_start_token_id=0))
+    sizes = dict(d_model=32, d_kv=8, d_ff=48, num_layers=2, num_heads=4, initializer_factor=2.0)
+    model = hf.T5ForConditionalGeneration(hf.T5Config(**sizes, **TOKENS, decoder_start_token_id=0))
+    model.lm_head.weight = nn.Parameter(torch.randn(VOCAB, 32))  # tied, it would repeat one token
+    return model
 
 
 def whisper():
