@@ -101,4 +101,5 @@ def xla_generate(
     validation.check_tokens(model, arguments)
     validation.check_padding(model, arguments)
     validation.check_positions(model, arguments)
+    validation.check_settings(model, arguments)
     return self.xla_run(_generate, arguments, int(bs), **options)

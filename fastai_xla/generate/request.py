@@ -204,8 +204,10 @@ def read_request(generate: Callable[..., Any], model: Model, arguments: Argument
         stand_in["encoder_outputs"] = BaseModelOutput(last_hidden_state=torch.arange(len(prompts)))
     elif prompts.is_floating_point() or others.keys() & {"pixel_values", "input_features"}:
         raise NotFixed("its prompts are not tokens alone")
+    call = {**arguments, **stand_in, "custom_generate": _hand_back}
+    if config.cache_implementation:  # or a static cache would be made, and stay on the model
+        call["cache_implementation"] = None
     with claiming_host(model):
-        call = {**arguments, **stand_in, "custom_generate": _hand_back}
         ids, processors, criteria, config, inputs = generate(model, **call)
     mask = None if source else inputs.get("attention_mask")
     rows = inputs["encoder_outputs"]["last_hidden_state"] if source else torch.arange(len(ids))

@@ -10,11 +10,21 @@ __all__ = []
 
 # %% ../../nbs/generate/validation.ipynb #39a79aa4
 import inspect
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
-from fastai_xla.generate.request import ROW_INPUTS, Arguments, Model, most_positions, prompts_of, settings_of
+from fastai_xla.generate.request import (
+    ROW_INPUTS,
+    Arguments,
+    Model,
+    NotFixed,
+    most_positions,
+    prompts_of,
+    read_request,
+    settings_of,
+)
 
 # %% ../../nbs/generate/validation.ipynb #0291c75d
 def _tokens(arguments: Arguments) -> Tensor | None:
@@ -34,7 +44,7 @@ def _causal_mask(model: Model, arguments: Arguments) -> Tensor | None:
 
 
 def check_form(model: Model, arguments: Arguments) -> None:
-    "The prompts are a batch of tensors, and each argument is one that something takes."
+    "The prompts are a batch of tensors."
     for name in ROW_INPUTS & arguments.keys():
         if not isinstance(value := arguments[name], Tensor | None):
             raise TypeError(
@@ -49,11 +59,17 @@ def check_form(model: Model, arguments: Arguments) -> None:
             f"`attention_mask` has the shape {list(mask.shape)}, and the prompts {list(ids.shape)}. Pass both from one "
             "call of the tokenizer."
         )
-    if inspect.unwrap(model.generate).__qualname__ == "GenerationMixin.generate":
+
+
+def check_settings(model: Model, arguments: Arguments) -> None:
+    "Have transformers look at the call. A model with a `generate` of its own would begin to compute."
+    if model.generate.__qualname__ == "GenerationMixin.generate":
         own = {*inspect.signature(model.generate).parameters, "tokenizer", "assistant_tokenizer", "trust_remote_code"}
         own |= {"adapter_names", "alora_offsets", "task_ids", "past_key_values"}  # peft's, and a former name
         _, others = settings_of(model, arguments)
         model._validate_model_kwargs({name: value for name, value in others.items() if name not in own})
+        with suppress(NotFixed):
+            read_request(type(model).generate, model, arguments)
 
 
 def check_padding(model: Model, arguments: Arguments) -> None:
