@@ -66,6 +66,6 @@ def cache_from(state: dict[str, Tensor], kind: str, length: Tensor | None = None
 def tensors_of(cache: Any, kind: str) -> dict[str, Tensor]:
     "What `cache_from` takes."
     if not cache.layers or any(layer.keys is None or layer.keys.ndim != 4 for layer in cache.layers):
-        raise NotFixed("the model does not keep each layer's keys and values in its cache")
+        raise NotFixed("the model keeps no keys and values, as with gradient checkpointing before `learn.model.eval()`")
     layers = enumerate(cache.layers)
     return {f"{kind} {part} {i}": getattr(layer, part) for i, layer in layers for part in ("keys", "values")}

@@ -131,9 +131,10 @@ def _intercepted(stock: Function, instead: Function) -> Function:
         arguments, replica = _by_name(stock, args, kwargs), replayers[-1].replica
         with _outside_steps(replayers):
             result, prompts = instead(replica, stock, model, arguments), prompts_of(arguments)
-            if isinstance(result, Tensor) and (prompts is None or not prompts.is_cpu):
-                result = result.to(replica.device)
-        return result
+            moves = isinstance(result, Tensor) and result.is_cpu and (prompts is None or not prompts.is_cpu)
+        if moves and isinstance(replica.step, Replayer):  # which then knows the value, so that to read it is free
+            return replica.step.feed(result)
+        return result.to(replica.device) if moves else result
 
     return method
 

@@ -132,8 +132,6 @@ def _check_model(model: Model) -> None:
         raise NotFixed(f"{name} has layers other than full or sliding attention")
     if not model.config.is_encoder_decoder and not accepts(model, "position_ids"):
         raise NotFixed(f"{name} takes no `position_ids`")
-    if model.training and model.is_gradient_checkpointing:
-        raise NotFixed("gradient checkpointing drops the cache in training mode (call `learn.model.eval()` first)")
 
 
 def accepts(model: Model, name: str) -> bool:
