@@ -9,7 +9,7 @@ import transformers as hf
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 
-import fastai_xla.generation  # noqa: F401
+import fastai_xla.all  # noqa: F401
 
 ROWS, PROMPT, VOCAB = 8, 32, 512
 

@@ -23,6 +23,7 @@ from fastai_xla.generate.interception import shared_as
 from fastai_xla.generate.request import Arguments, Model, prompts_of
 from fastai_xla.generate.sharing import Sharing
 from fastai_xla.learner import OPTIONS
+from fastai_xla.train.engine import on_any_engine
 from fastai_xla.train.loop import OnXLA
 
 # %% ../nbs/generation.ipynb #66c182b6
@@ -55,6 +56,7 @@ def _embeds_prompts(model: Model, outer: Model) -> bool:
     return not is_known or (outer is not model and outer.active_peft_config.is_prompt_learning)
 
 
+@on_any_engine
 def _generate(learn: Learner, arguments: Arguments, bs: int) -> Any:
     (model, outer), replica = _find_model(learn.model), learn._xla_step.replica
     if not replica.rank and (prompts := prompts_of(arguments)) is not None:

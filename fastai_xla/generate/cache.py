@@ -19,13 +19,13 @@ from transformers.cache_utils import Cache, CacheLayerMixin
 from fastai_xla.generate.request import NotFixed
 
 # %% ../../nbs/generate/cache.ipynb #c4cd857c
-class Layer(CacheLayerMixin):  # type: ignore[misc]
+class Layer(CacheLayerMixin):  # type: ignore[no-untyped-call]
     "One layer's `keys` and `values`, of which `length` are filled. An empty one takes the size of its first update."
 
     is_sliding = False
 
     def __init__(self, keys: Tensor | None = None, values: Tensor | None = None, length: Tensor | int = 0) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.keys, self.values, self.length, self.is_initialized = keys, values, length, keys is not None
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -45,7 +45,7 @@ class Layer(CacheLayerMixin):  # type: ignore[misc]
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return query_length if self.keys is None else self.keys.shape[2], 0
 
-    def get_seq_length(self) -> Tensor | int:
+    def get_seq_length(self) -> Any:
         return self.length
 
     def get_max_length(self) -> int:

@@ -47,7 +47,7 @@ class Sharing:
     def batches(self, order: Tensor, cores: int, shards: int = 1) -> list[Tensor]:
         "`order` in batches of one size for `cores` replicas, each of `shards` cores. The last repeats its last row."
         size = shards * min(self.bs, _power_of_two(-(-len(order) // (cores * shards))))
-        return list(torch.cat([order, order[-1:].expand(-len(order) % size)]).split(size))
+        return list(torch.cat([order, order[-1:].expand(-len(order) % size)]).view(-1, size))
 
     def cores(self, replica: "Replica") -> int:
         return replica.cores if self.together else 1

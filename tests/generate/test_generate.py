@@ -3,7 +3,6 @@
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tiny_models import *
 
-import fastai_xla.generation  # noqa: F401
 from fastai_xla import calls
 
 ENDS = list(range(2, 14))
@@ -104,7 +103,11 @@ def test_samples_repeat_under_a_seed_whatever_the_batch_size(cores):
 
 def after_each_change(learn, arguments):
     lm, answers = learn.model.lm, []
-    for change in (noop, lambda: lm.lm_head.weight.data.neg_(), lambda: lm.model.model.layers[0].mlp.up_proj.scale_layer(9)):
+    for change in (
+        noop,
+        lambda: lm.lm_head.weight.data.neg_(),
+        lambda: lm.model.model.layers[0].mlp.up_proj.scale_layer(9),
+    ):
         change()
         answers.append(lm.generate(**arguments))
     with lm.disable_adapter():
@@ -159,6 +162,32 @@ def test_callbacks_and_metrics_generate_and_compile_nothing_after_the_first_epoc
     assert learn.samples.seen == plain.samples.seen and len(set(map(str, plain.samples.seen))) == 6
     assert_same_training(learn, plain)
     assert in_fixed_shapes(learn) and [epoch.compiles for epoch in counted.epochs[1:]] == [0, 0]
+
+
+@on("2 spmd")
+def test_by_default_a_generation_uses_the_workers_and_the_weights_of_the_fit_before_it(chosen):
+    def chat_learner(bs):
+        items = [dict(input_ids=x, labels=x) for x, _ in lm_learner(llama()).dls.train.dataset]
+        dls = DataLoaders(*(torch.utils.data.DataLoader(items, size) for size in (bs, 4)))
+        return hf_learner(dls, with_lora(make(llama)), opt_func=SGD, lr=0.1)
+
+    def sample(cb):
+        cb.learn.answers = cb.model.generate(**arguments)
+
+    arguments, plain, learn = prompts() | dict(max_new_tokens=6), chat_learner(4), chat_learner(4 // chosen)
+    untrained = plain.model.generate(**arguments)
+    plain.fit(1)
+    wanted = plain.model.generate(**arguments)
+    learn.xla_fit(1, cbs=Callback(after_epoch=sample), num_cores=chosen)
+    workers = calls._Warm.pool
+    assert_close([learn.answers, learn.xla_generate(**arguments, num_cores=chosen)], [wanted, wanted])
+    report = learn.xla_report()
+    assert calls._Warm.pool is workers and "SPMD" in report.engine and not torch.equal(wanted, untrained)
+    assert in_fixed_shapes(learn) and not report.compiles  # the callback's graphs serve
+    learn.export()
+    loaded = load_learner("export.pkl")
+    assert_close(loaded.xla_generate(**arguments, num_cores=chosen), wanted)
+    assert in_fixed_shapes(loaded) and calls._Warm.pool is workers
 
 
 class OddRowsEnd(hf.LogitsProcessor):

@@ -3,8 +3,6 @@
 from peft import LoraConfig, get_peft_model
 from tiny_models import *
 
-import fastai_xla.generation  # noqa: F401
-
 COLLECTIVES = r"(?:all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)(?:-start)?"
 
 
