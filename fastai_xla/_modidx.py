@@ -1627,6 +1627,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_xla/generate/validation.py'),
                                                 'fastai_xla.generate.validation.check_positions': ( 'generate/validation.html#check_positions',
                                                                                                     'fastai_xla/generate/validation.py'),
+                                                'fastai_xla.generate.validation.check_settings': ( 'generate/validation.html#check_settings',
+                                                                                                   'fastai_xla/generate/validation.py'),
                                                 'fastai_xla.generate.validation.check_tokens': ( 'generate/validation.html#check_tokens',
                                                                                                  'fastai_xla/generate/validation.py')},
             'fastai_xla.generation': { 'fastai_xla.generation.Learner.xla_generate': ( 'generation.html#learner.xla_generate',

@@ -102,7 +102,8 @@ def _unknown_settings(config: Any) -> Iterator[str]:
 
 # %% ../../nbs/generate/request.ipynb #21edb7a9
 def _is_known_hook(hook: Callable[..., object]) -> bool:
-    return (getattr(hook, "__module__", None) or "").startswith(("transformers.", "fastai_xla."))
+    homes = "transformers.", "fastai_xla.", "exported_fastai_xla_"  # the last is the copy that an export carries
+    return (getattr(hook, "__module__", None) or "").startswith(homes)
 
 
 def foreign_code(model: Model) -> str | None:

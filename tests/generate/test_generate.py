@@ -70,7 +70,7 @@ def test_each_setting_acts_as_on_the_cpu_and_none_compiles_the_model_again(cores
     wanted = [model.generate(**each) for each in arguments]
     assert len({str(answers.tolist()) for answers in wanted}) == len(wanted)
     learn = lm_learner(model)
-    answers, compiles = zip(*learn.xla_run(generate_each, arguments * 2, num_cores=cores))
+    answers, compiles = zip(*learn.xla_run(generate_each, arguments * 2, num_cores=cores), strict=True)
     assert_close(list(answers), wanted * 2)
     assert in_fixed_shapes(learn) and compiles[0] <= 3
     assert max(compiles[1:]) <= 1 and not any(compiles[len(wanted) :]), compiles
