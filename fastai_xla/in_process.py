@@ -1,8 +1,13 @@
 """`to_xla`: the plain methods run on XLA, with no workers.
 
+`to_xla` and `from_xla`: run a learner's plain methods on XLA in this process, with no workers.
+
 With `to_xla`, `bs` is the whole batch, as with fastai's `to_parallel`, and SPMD splits each batch across the cores.
 BatchNorm therefore sees the whole batch. `save` and `export` write CPU tensors, and the learner stays on the
 device.
+
+From `to_xla` to the last `from_xla`, any code on the device gets the replacements of `ops`, such as a cell that calls the model.
+After that PyTorch is as it was.
 
 XLA cannot be stopped in a process, and starting it sets its environment variables there. On a TPU the process keeps
 the chips until the kernel restarts, so the `xla_*` methods cannot follow `to_xla`. With no TPU they can, after
@@ -31,7 +36,9 @@ from fastcore.basics import patch
 from fastai_xla import calls, report
 from fastai_xla.data import sources
 from fastai_xla.install import check_install
+from fastai_xla.ops import replacing
 from fastai_xla.options import Options
+from fastai_xla.patches.settings import for_device
 from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.train import loop, shares
 from fastai_xla.workers.bars import suited_to_output
@@ -179,12 +186,17 @@ def to_xla(
     calls.xla_release()
     replica = _Runtime.start(num_cores, shard)
     if isinstance(self, _InProcess) and replace(_Runtime.options[self], num_cores=num_cores) != options:
-        loop.detach(self)
+        self.from_xla()
     if not isinstance(self, _InProcess):
         _Runtime.link.told.clear()
         print(calls.banner(_Runtime.hw, replica.shards, sources.batch_size(self.dls.train)))
-        with shares.explaining_memory(self, replica):
-            loop.attach(self, replica, options, per_core=False, mixin=_InProcess)
+        replacing.hold(self, replica)
+        try:
+            with shares.explaining_memory(self, replica), for_device():
+                loop.attach(self, replica, options, per_core=False, mixin=_InProcess)
+        except BaseException:
+            replacing.release(self)
+            raise
         _Runtime.options[self] = options
     return self
 
@@ -193,5 +205,7 @@ def to_xla(
 def from_xla(self: Learner) -> Learner:
     "Undo `to_xla`: move the learner back to the device that it was on."
     if isinstance(self, _InProcess):
-        loop.detach(self)
+        with for_device():
+            loop.detach(self)
+        replacing.release(self)
     return self

@@ -21,6 +21,7 @@ import inspect
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -32,10 +33,11 @@ from fastcore.basics import noop, patch
 from fastai_xla import calls, report
 from fastai_xla.data import sources
 from fastai_xla.options import Options, as_callbacks
+from fastai_xla.patches.gru import restore_gru
 from fastai_xla.patches.settings import no_inference_mode
 from fastai_xla.tpu import hardware
 from fastai_xla.train import engine
-from fastai_xla.train.loop import OnXLA
+from fastai_xla.train.loop import OnXLA, call_on_device
 from fastai_xla.workers.transfer.parcel import Call
 from fastai_xla.workers.transfer.surroundings import find_patches
 
@@ -86,8 +88,9 @@ def xla_run(
     options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch, shard, spmd)
     hw = hardware.hardware()
     cores = hardware.resolve_cores(num_cores, hw)
+    restore_gru(self)
     chosen = engine.choose(self, fn, (args, kwargs), options, hw, cores)
-    call = Call(self, fn, args, kwargs, chosen.options, find_patches())
+    call = Call(self, partial(call_on_device, fn), args, kwargs, chosen.options, find_patches())
     trains = not (getattr(fn, "has_own_batches", False) or (fn is _call_method and args[0] in PREDICTIONS))
     bs = sources.batch_size(self.dls.train) if trains else None
     with no_inference_mode():  # or the state that comes back could not be trained on

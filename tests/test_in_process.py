@@ -61,8 +61,10 @@ assert_close(learn.opt.state_dict(), plain.opt.state_dict(), **WEIGHTS)
 assert_close(tensor(learn.xla_validate(num_cores=2)), tensor(plain.validate()), **WEIGHTS)
 learn.fit(1)
 
+import test_replacing
 import test_shard
 
+test_replacing.check_cells_after_to_xla(cores)
 plain, learn = test_shard.odd(), test_shard.odd().to_xla(shard=True)
 for each in (plain, learn):
     each.fit_one_cycle(2)

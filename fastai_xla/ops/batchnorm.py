@@ -1,5 +1,7 @@
 """BatchNorm that matches PyTorch's, alone or across cores.
 
+BatchNorm that matches PyTorch's, on one core or across them.
+
 XLA stores the biased variance in `running_var`, where PyTorch stores the unbiased one. The correction, and the sharing of
 statistics for `sync_bn=True`, replace the call of `F.batch_norm`. That way they also serve layers with a `forward` of their
 own, such as timm's. So does the formula for a layer in eval mode, through which XLA's own cannot pass a gradient."""
@@ -10,20 +12,19 @@ own, such as timm's. So does the formula for a layer in eval mode, through which
 __all__ = []
 
 # %% ../../nbs/ops/batchnorm.ipynb #44e5666b
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
+
+from fastai_xla.ops.registry import replaces, wraps
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/ops/batchnorm.ipynb #dcd7e03f
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm, nn.modules.batchnorm._BatchNorm)
-
-
 class _SumOverCores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, t: Tensor, replica: "Replica") -> Tensor:
@@ -48,53 +49,46 @@ def _scaled(centred: Tensor, var: Tensor, eps: float, weight: Tensor | None, bia
     return out if bias is None else out + _by_channel(bias, centred)
 
 
-@dataclass(frozen=True)
-class BatchNorm:
-    "Takes the place of `F.batch_norm`, which passes all but three arguments on by name."
+@replaces(
+    F.batch_norm,
+    reason="XLA stores the biased variance, and cannot pass a gradient through a layer that is in eval mode.",
+)
+def batch_norm(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **kwargs: Any) -> Tensor:
+    "`F.batch_norm` passes all but three arguments on by name."
+    weight, bias = kwargs["weight"], kwargs["bias"]
+    needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
+    if needs_grad and not kwargs["training"] and running_mean is not None and running_var is not None:
+        return _scaled(x.float() - _by_channel(running_mean, x), running_var, kwargs["eps"], weight, bias).to(x.dtype)
+    count = x.numel() // x.shape[1]
+    if not kwargs["training"] or running_var is None or count <= 1:
+        return F.batch_norm(x, running_mean, running_var, **kwargs)
+    biased = running_var * ((count - 1) / count)
+    try:
+        return F.batch_norm(x, running_mean, biased, **kwargs)
+    finally:  # a checkpoint ends its recomputation by raising an exception from this call
+        running_var.copy_(biased * (count / (count - 1)))
 
-    replica: "Replica"
-    sync: bool
 
-    def __call__(self, x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **kwargs: Any) -> Tensor:
-        if kwargs["training"] and self.sync and self.replica.cores > 1:
-            return self._across_cores(x, running_mean, running_var, **kwargs)
-        weight, bias = kwargs["weight"], kwargs["bias"]
-        needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
-        if needs_grad and not kwargs["training"] and running_mean is not None and running_var is not None:
-            # A frozen layer. XLA's backward pass asks for the batch's statistics, and fails without them.
-            return _scaled(x.float() - _by_channel(running_mean, x), running_var, kwargs["eps"], weight, bias).to(
-                x.dtype
-            )
-        count = x.numel() // x.shape[1]
-        if not kwargs["training"] or running_var is None or count <= 1:
-            return F.batch_norm(x, running_mean, running_var, **kwargs)
-        biased = running_var * ((count - 1) / count)
-        try:
-            return F.batch_norm(x, running_mean, biased, **kwargs)
-        finally:  # a checkpoint ends its recomputation by raising an exception from this call
-            running_var.copy_(biased * (count / (count - 1)))
-
-    def _across_cores(
-        self,
-        x: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        *,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        momentum: float,
-        eps: float,
-        training: bool,
-    ) -> Tensor:
-        values, dims = x.float(), [0, *range(2, x.ndim)]
-        mine = torch.cat([values.sum(dims), values.new_full((1,), x.numel() // x.shape[1])])
-        sums = _SumOverCores.apply(mine, self.replica)  # type: ignore[no-untyped-call]
-        count = sums[-1].detach()
-        mean = sums[:-1] / count
-        centred = values - _by_channel(mean, x)
-        var = _SumOverCores.apply((centred * centred).sum(dims), self.replica) / count  # type: ignore[no-untyped-call]
-        if running_mean is not None and running_var is not None:
-            with torch.no_grad():
-                running_mean.lerp_(mean, momentum)
-                running_var.lerp_(var * count / (count - 1), momentum)
-        return _scaled(centred, var, eps, weight, bias).to(x.dtype)
+@wraps(F.batch_norm, reason="A core would take the statistics of its share alone.", with_replica=True, option="sync_bn")
+def across_cores(
+    replica: "Replica",
+    func: Callable[..., Tensor],
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    **kwargs: Any,
+) -> Tensor:
+    if not kwargs["training"] or replica.cores == 1:
+        return func(x, running_mean, running_var, **kwargs)
+    values, dims = x.float(), [0, *range(2, x.ndim)]
+    mine = torch.cat([values.sum(dims), values.new_full((1,), x.numel() // x.shape[1])])
+    sums = _SumOverCores.apply(mine, replica)  # type: ignore[no-untyped-call]
+    count = sums[-1].detach()
+    mean = sums[:-1] / count
+    centred = values - _by_channel(mean, x)
+    var = _SumOverCores.apply((centred * centred).sum(dims), replica) / count  # type: ignore[no-untyped-call]
+    if running_mean is not None and running_var is not None:
+        with torch.no_grad():
+            running_mean.lerp_(mean, kwargs["momentum"])
+            running_var.lerp_(var * count / (count - 1), kwargs["momentum"])
+    return _scaled(centred, var, kwargs["eps"], kwargs["weight"], kwargs["bias"]).to(x.dtype)

@@ -1,5 +1,7 @@
 """A mixture of experts, in shapes that do not depend on the routing.
 
+A mixture of experts, in shapes that do not depend on the routing.
+
 transformers sorts the tokens by expert, counts them with `histc`, and multiplies each run of rows by its expert's matrix with
 `_grouped_mm`. XLA has neither, and the runs have other lengths at every step.
 
@@ -15,9 +17,11 @@ __all__ = []
 import torch
 from torch import Tensor
 
+from fastai_xla.ops.registry import replaces
+
 # %% ../../nbs/ops/experts.ipynb #1898b355
+@replaces("histc", reason="XLA leaves it to the CPU, which refuses the integers that other devices take.")
 def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0, **kwargs: Tensor) -> Tensor:
-    "The CPU, to which XLA leaves it, refuses the integers that other devices take."
     if input.is_floating_point() or kwargs:
         return torch.histc(input, bins, min, max, **kwargs)
     if not (type(min) is type(max) is int and min < max):
@@ -33,6 +37,7 @@ def _run_of(places: Tensor, ends: Tensor) -> Tensor:
     return (places[:, None] >= ends[:-1]).sum(1)
 
 
+@replaces("_grouped_mm", reason="XLA has none, and its runs of rows have other lengths at every step.")
 def grouped_mm(rows: Tensor, matrices: Tensor, offs: Tensor | None = None, *args: object, **kwargs: object) -> Tensor:
     "Each run of `rows`, which ends at its entry of `offs`, times its own matrix."
     others = any(value is not None for value in (*args, *kwargs.values()))

@@ -61,6 +61,7 @@ class Entry:
     reason: str
     role: Role
     with_replica: bool = False  # `function` takes the core's `Replica` ahead of all else
+    option: str | None = None  # the entry holds only if this option of the call is on
 
 
 REGISTRY: list[Entry] = []
@@ -76,7 +77,7 @@ def named(names: str, owners: Iterable[object] = (torch, Tensor, torch.special))
     return found
 
 
-def _enter(role: Role, *targets: Function | str, reason: str, with_replica: bool = False) -> Callable[[F], F]:
+def _enter(role: Role, *targets: Function | str, reason: str, **how: Any) -> Callable[[F], F]:
     functions = dict.fromkeys(f for target in targets for f in (named(target) if isinstance(target, str) else [target]))
 
     def decorate(function: F) -> F:
@@ -85,7 +86,7 @@ def _enter(role: Role, *targets: Function | str, reason: str, with_replica: bool
                 REGISTRY.remove(entry)
             elif role != Role.WRAPS:
                 raise ValueError(f"`{entry.target.__name__}` has an entry already: {entry.reason}")
-        REGISTRY.extend(Entry(target, function, reason, role, with_replica) for target in functions)
+        REGISTRY.extend(Entry(target, function, reason, role, **how) for target in functions)
         return function
 
     return decorate
@@ -96,9 +97,11 @@ def replaces(*targets: Function | str, reason: str, with_replica: bool = False) 
     return _enter(Role.REPLACES, *targets, reason=reason, with_replica=with_replica)
 
 
-def wraps(*targets: Function | str, reason: str, with_replica: bool = False) -> Callable[[F], F]:
+def wraps(
+    *targets: Function | str, reason: str, with_replica: bool = False, option: str | None = None
+) -> Callable[[F], F]:
     "As `replaces`, for a function whose first argument is the target, or the target's replacement if it has one."
-    return _enter(Role.WRAPS, *targets, reason=reason, with_replica=with_replica)
+    return _enter(Role.WRAPS, *targets, reason=reason, with_replica=with_replica, option=option)
 
 
 def rewrites(*targets: Function | str, reason: str) -> Callable[[F], F]:
@@ -141,11 +144,11 @@ def replaces_builtin(names: str, reason: str) -> Callable[[F], F]:
     return decorate
 
 # %% ../../nbs/ops/registry.ipynb #09368cf5
-def table(replica: object) -> dict[Function, Function]:
+def table(replica: object, **options: bool) -> dict[Function, Function]:
     "What to call for each target on the core of `replica`, with its wrappers around its replacement."
     calls: dict[Function, Function] = {}
     for entry in sorted(REGISTRY, key=lambda entry: (entry.role, entry.with_replica)):
-        if entry.role in (Role.REPLACES, Role.WRAPS):
+        if entry.role in (Role.REPLACES, Role.WRAPS) and (entry.option is None or options[entry.option]):
             first = [replica] * entry.with_replica + [calls.get(entry.target, entry.target)] * (
                 entry.role == Role.WRAPS
             )

@@ -24,17 +24,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_xla import ops
 from fastai_xla.backend import modes
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
-from fastai_xla.ops import draws, experts, reading, registry
-from fastai_xla.ops.batchnorm import BatchNorm
+from fastai_xla.ops import reading, registry
 from fastai_xla.patches import moves, settings, table
 from fastai_xla.util import trees
 
@@ -49,7 +47,7 @@ _no_torch_function: Any = torch._C.DisableTorchFunction
 
 # %% ../../nbs/ops/replacing.ipynb #64a8b893
 _libraries: dict[Function, torch.library.Library] = {}  # by operator
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def _as_kernel(formula: Function) -> Function:
@@ -91,22 +89,12 @@ def uninstall() -> None:
 
 # %% ../../nbs/ops/replacing.ipynb #cf174c5a
 registry.replaces(moves.SET_DATA, reason="PyTorch refuses `t.data = value` between the CPU and XLA.")(moves.set_data)
-registry.wraps(
-    *registry.named("dropout dropout1d dropout2d dropout3d alpha_dropout feature_alpha_dropout", [F]), reason="Coarse."
-)(draws.dropout)
-registry.wraps("bernoulli bernoulli_", reason="Coarse.")(draws.bernoulli)
-registry.replaces(torch.native_dropout, reason="Inverted.")(draws.native_dropout)
 
 
 def replacements(replica: "Replica", sync_bn: bool) -> dict[Function, Function]:
     "What to call on the core of `replica` in place of each function."
     install()
-    older: dict[Function, Function] = {
-        torch.histc: experts.histc,
-        Tensor.histc: experts.histc,
-        torch._grouped_mm: experts.grouped_mm,
-    }
-    return older | registry.table(replica) | {F.batch_norm: BatchNorm(replica, sync_bn)}
+    return registry.table(replica, sync_bn=sync_bn)
 
 
 def _involves_device(args: Arguments, kwargs: Keywords) -> bool:
@@ -145,10 +133,10 @@ class Replacing(modes.Background):
 
 
 @contextmanager
-def on_device(replica: "Replica") -> Iterator[None]:
+def on_device(replica: "Replica", before: dict[Function, Function] | None = None) -> Iterator[None]:
     "A block in which any code of this thread gets PyTorch's results on the device of `replica`."
     install()
-    with settings.for_device(), Replacing(replica):
+    with settings.for_device(), Replacing(replica, before):
         yield
 
 # %% ../../nbs/ops/replacing.ipynb #61109b1f
@@ -221,22 +209,25 @@ def _told_apart(stock: Function) -> Function:
     return run
 
 # %% ../../nbs/ops/replacing.ipynb #6b9577fa
-_holders: WeakSet[object] = WeakSet()
-_held = ExitStack()
+_holders: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # with the thread of each
+_held: dict[int, ExitStack] = {}  # by thread
 
 
 def hold(holder: object, replica: "Replica") -> None:
-    "Replace this thread's calls from now on, until every `holder` has been released."
-    _holders.add(holder)
-    _held.close()
-    install()
-    _held.enter_context(settings.uncompiled)
-    _held.enter_context(Replacing(replica))
+    "Replace this thread's calls from now on, until each of its holders has been released."
+    with _lock:
+        _holders[holder] = thread = threading.get_ident()
+        install()
+        (stack := _held.setdefault(thread, ExitStack())).close()
+        stack.enter_context(settings.uncompiled)
+        stack.enter_context(Replacing(replica))
 
 
 def release(holder: object) -> None:
     "After the last holder, leave PyTorch as it was."
-    _holders.discard(holder)
-    if not _holders:
-        _held.close()
-        uninstall()
+    with _lock:
+        _holders.pop(holder, None)
+        if (thread := threading.get_ident()) in _held and thread not in _holders.values():
+            _held.pop(thread).close()
+        if not _holders:
+            uninstall()

@@ -13,7 +13,6 @@ hooks are set when a learner first moves to the device, and change nothing for t
 __all__ = []
 
 # %% ../../nbs/patches/recomputation.ipynb #8299bcf1
-import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -24,6 +23,8 @@ from torch import Tensor
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils import checkpoint
 
+from fastai_xla.patches import table
+from fastai_xla.patches.table import patches
 from fastai_xla.util import trees
 
 # %% ../../nbs/patches/recomputation.ipynb #9517350c
@@ -80,17 +81,22 @@ def _is_elsewhere(inputs: object) -> bool:
     return bool(trees.tensors(inputs)) and not _on_device(inputs)
 
 
-@functools.cache
 def hook_checkpoint() -> None:
-    "Make every checkpoint in this process a `Region`."
-    infer, reentrant = checkpoint._infer_device_type, checkpoint.CheckpointFunction.apply
-    generator = checkpoint._checkpoint_without_reentrant_generator
+    table.apply()
 
-    def infer_device_type(*args: object) -> str:
-        found: str = infer(*args)  # type: ignore[no-untyped-call]
-        return "cpu" if found == "xla" else found
 
-    def with_reentry(function: Callable[..., Any], same_draws: bool, *args: object) -> object:
+@patches("torch.utils.checkpoint:_infer_device_type", reason="There is no `torch.xla` to save the generator's state.")
+def _as_for_the_cpu(infer: Callable[..., str]) -> Callable[..., str]:
+    return lambda *args: "cpu" if (found := infer(*args)) == "xla" else found
+
+
+MERGED = "The compiler would merge the recomputation with the forward pass, and so save no memory."
+
+
+@patches("torch.utils.checkpoint:CheckpointFunction.apply", reason=MERGED)
+def _with_reentry(inherited: object) -> object:
+    def apply(cls: Any, function: Callable[..., Any], same_draws: bool, *args: object) -> object:
+        reentrant = super(checkpoint.CheckpointFunction, cls).apply
         if _is_elsewhere(args):
             return reentrant(function, same_draws, *args)  # type: ignore[no-untyped-call]
         region = Region(function, same_draws, args)
@@ -100,11 +106,14 @@ def hook_checkpoint() -> None:
 
         return reentrant(run, same_draws, *args)  # type: ignore[no-untyped-call]
 
-    def without_reentry(function: Callable[..., Any], same_draws: bool = True, /, *args: Any, **kwargs: Any) -> object:
+    return classmethod(apply)
+
+
+@patches("torch.utils.checkpoint:_checkpoint_without_reentrant_generator", reason=MERGED)
+def _without_reentry(generator: Callable[..., Any]) -> Callable[..., Any]:
+    def generate(function: Callable[..., Any], same_draws: bool = True, /, *args: Any, **kwargs: Any) -> object:
         if not _is_elsewhere((args, kwargs)):
             function = Region(function, same_draws, (args, kwargs)).recompute  # the caller runs the forward pass
         return generator(function, same_draws, *args, **kwargs)
 
-    checkpoint._infer_device_type = infer_device_type
-    checkpoint.CheckpointFunction.apply = staticmethod(with_reentry)  # type: ignore[method-assign]
-    checkpoint._checkpoint_without_reentrant_generator = without_reentry  # type: ignore[assignment]
+    return generate

@@ -16,7 +16,7 @@ __all__ = []
 
 # %% ../../nbs/patches/settings.ipynb #34a227bd
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -42,10 +42,6 @@ class _Uncompiled:
 
 
 uncompiled = _Uncompiled()
-# `torch.cond` has no gradient without Dynamo.
-BRANCHES: dict[Callable[..., object], Callable[..., object]] = {
-    torch.ops.higher_order.cond: lambda pred, if_true, if_false, operands: (if_true if pred else if_false)(*operands)
-}
 
 
 @contextmanager

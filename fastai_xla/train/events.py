@@ -27,8 +27,7 @@ from fastai_xla.adapters import callbacks, fingerprints
 from fastai_xla.adapters.callbacks import BATCH_EVENTS, VALIDATION_EVENTS
 from fastai_xla.backend.reads import Function
 from fastai_xla.hf import parts as hf_parts
-from fastai_xla.ops.replacing import Replacing
-from fastai_xla.patches.settings import for_device
+from fastai_xla.ops.replacing import on_device
 from fastai_xla.train.handlers import attributes_read, only_transforms
 from fastai_xla.train.placement import Placement
 from fastai_xla.util import seeds
@@ -89,7 +88,7 @@ class Events:
         step: callbacks.StepAccess,
         placement: Placement,
         master_cbs: tuple[Callback, ...],
-        before_calls: dict[Function, Function] | None = None,  # for `Replacing`
+        before_calls: dict[Function, Function] | None = None,  # for `on_device`
     ) -> None:
         self.learn, self.step, self.replica, self.placement = learn, step, step.replica, placement
         self.master_cbs, self.before_calls = master_cbs, before_calls
@@ -185,7 +184,7 @@ class Events:
         if self.replica.cores > 1:  # a layer that it resets must get the same weights on every core
             place = [cb is handler.cb for cb in self.learn.cbs].index(True) if handler.cb in self.learn.cbs else -1
             self.replica.seed(seeds.derived(handler.name, place, getattr(self.learn, "train_iter", 0)))
-        with for_device(), Replacing(self.replica, self.before_calls):
+        with on_device(self.replica, self.before_calls):
             yield
 
     def _run_alone(self, handler: Handler) -> None:

@@ -37,11 +37,8 @@ from fastai_xla.analysis.watcher import READ, SUM, Dependence, Watcher
 from fastai_xla.backend.reads import Arguments, Function, Keywords
 from fastai_xla.data.transfer import Batch
 from fastai_xla.ops import registry
-from fastai_xla.ops.comparisons import COMPARISONS
 from fastai_xla.ops.replacing import replacements
 from fastai_xla.options import Options
-from fastai_xla.patches.settings import BRANCHES
-from fastai_xla.replay.numbers import UNROLLED
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.train.averaging import Averaging
@@ -90,7 +87,7 @@ class Step:
         self.placement = Placement(learn, replica)
         self.gradients = Gradients(learn, self.replayer, self.guard, self.placement.zeroed)
         self.events = Events(learn, self, self.placement, options.master_cbs, self.gradients.rewrites)
-        rewrites = UNROLLED | BRANCHES | COMPARISONS | registry.rewrite_table() | self.gradients.rewrites
+        rewrites = registry.rewrite_table() | self.gradients.rewrites
         self.averaging = Averaging(learn, self.replayer, self.gradients, self.guard, rewrites)
         self.of_pass, self.until_loss = PassState(), ExitStack()
         self.now = StepState(Batch(None, [], ""), StepResult(0, 0), graph_pending=False)
