@@ -38,7 +38,7 @@ def restore_gru(learn: Learner) -> None:
         return
     theirs = module.GRU
     if nn.GRU is theirs:
-        nn.GRU = GRU  # type: ignore[misc]
+        nn.GRU = GRU._orig = GRU  # type: ignore[misc, attr-defined]  # their class looks there for a bidirectional one
     for cls in theirs.__subclasses__():
         cls.__bases__ = tuple(GRU if base is theirs else base for base in cls.__bases__)
     for _, layer in walk(learn, "", stop=(DataLoaders, DataLoader)):

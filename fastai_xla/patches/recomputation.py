@@ -98,13 +98,13 @@ def _with_reentry(inherited: object) -> object:
     def apply(cls: Any, function: Callable[..., Any], same_draws: bool, *args: object) -> object:
         reentrant = super(checkpoint.CheckpointFunction, cls).apply
         if _is_elsewhere(args):
-            return reentrant(function, same_draws, *args)  # type: ignore[no-untyped-call]
+            return reentrant(function, same_draws, *args)
         region = Region(function, same_draws, args)
 
         def run(*args: object) -> object:  # the forward pass is the one without gradients
             return region.recompute(*args) if torch.is_grad_enabled() else function(*args)
 
-        return reentrant(run, same_draws, *args)  # type: ignore[no-untyped-call]
+        return reentrant(run, same_draws, *args)
 
     return classmethod(apply)
 

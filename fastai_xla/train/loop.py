@@ -32,7 +32,9 @@ from torch.utils.data import DataLoader as TorchLoader
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Loaders, prepare
 from fastai_xla.generate.interception import serve_generate
+from fastai_xla.ops.replacing import install, on_device
 from fastai_xla.options import Options
+from fastai_xla.patches.gru import restore_gru
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.events import CANCELS
 from fastai_xla.train.keeping import FitGroup, KeepingCallback
@@ -265,6 +267,8 @@ def attach(
     mixin: type[OnXLA] = OnXLA,
 ) -> None:
     "Put `learn` on the device of `replica`. With `per_core`, `bs` is one core's share of a batch."
+    install()
+    restore_gru(learn)
     step = Step(learn, replica, options)
     serve_generate(learn.model, step.replayer, options.replay)
     loaders = Loaders(replica, functools.partial(find_padder, step), per_core, options)
@@ -275,6 +279,12 @@ def attach(
     except BaseException:
         detach(learn)
         raise
+
+
+def call_on_device(fn: Callable[..., object], learn: OnXLA, /, *args: object, **kwargs: object) -> object:
+    "Call `fn` on a learner that is attached. Whatever it does on the device gets PyTorch's results, as a step does."
+    with on_device(learn._xla_step.replica):
+        return fn(learn, *args, **kwargs)
 
 
 def detach(learn: OnXLA) -> None:

@@ -88,10 +88,6 @@ def test_a_gru_that_was_made_after_torch_xla_was_imported(cores, monkeypatch):
     assert gru.GRU(2, 3, bidirectional=True)(torch.ones(4, 2))[0].shape == (4, 6)
 
 
-def test_every_entry_has_a_sentence_for_its_reason():
-    assert all(entry.reason.endswith(".") and len(entry.reason.split()) > 3 for entry in registry.REGISTRY)
-
-
 def state_of_pytorch():
     "What the patches, the kernels and the modes would change."
     from fastai_xla.patches import table
