@@ -34,6 +34,7 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 
 from fastai_xla import calls, report
+from fastai_xla.backend.link import LocalLink
 from fastai_xla.data import sources
 from fastai_xla.install import check_install
 from fastai_xla.ops import replacing
@@ -48,33 +49,6 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../nbs/in_process.ipynb #da0ea332
-class _Link:
-    "The link of a replica that is the notebook."
-
-    def __init__(self) -> None:
-        self.told: set[str] = set()
-
-    def post(self, phase: str) -> None:
-        "No other process is there to watch this one."
-
-    def post_collectives(self, count: int) -> None:
-        "No other replica is there to compare with."
-
-    def exchange(self, data: bytes) -> list[bytes]:
-        return [data]
-
-    def notify(self, kind: str, text: str) -> None:
-        if kind not in self.told:
-            self.told.add(kind)
-            tell(kind, text)
-
-    def scratch(self, path: str) -> None:
-        "If this process dies, none is left to clean up."
-
-    def epoch_done(self) -> None:
-        "The learner is the user's own, so it has the epoch already."
-
-
 def _check_float32(replica: "Replica") -> None:
     "torch_xla reads its variables for bfloat16 once, so only a tensor can tell whether it has seen one."
     fine = torch.full((2,), 1 + 2**-20, dtype=torch.float32, device="cpu")
@@ -89,7 +63,7 @@ def _check_float32(replica: "Replica") -> None:
 class _Runtime:
     "XLA starts once in a process, with one number of devices."
 
-    link = _Link()
+    link = LocalLink(tell)
     replicas: "dict[bool, Replica]" = {}  # by `shard`
     hw: hardware.Hardware
     spmd: bool
