@@ -14,7 +14,6 @@ __all__ = []
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastai_xla.ops.registry import rewrites
