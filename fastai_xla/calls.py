@@ -1,7 +1,9 @@
 """One call, from the notebook to the workers and back.
 
-There is one pool of workers, because there is one set of chips. It serves calls until one fails or asks for other
-workers.
+Take one call from the notebook to the workers and back, and keep the workers warm between calls.
+
+There is one set of workers, because there is one set of chips: a pool that works on all of them together, or for `xla_map` a
+pool on each. They serve until a call asks for others, is interrupted, or fails in a way that leaves the cores out of step.
 
 Workers that find a chip busy are stopped and started again, for as long as a chip may take to come free."""
 
@@ -24,41 +26,90 @@ from fastai_xla.tpu import chips, hardware, variables
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.util.stats import Stats
 from fastai_xla.workers import sigterm, stalls
-from fastai_xla.workers.pool import Outcome, Pool
+from fastai_xla.workers.pool import RUN_CALL, Outcome, Pool, Request
 from fastai_xla.workers.progress import Display, warn
+from fastai_xla.workers.shell import Frontend
 from fastai_xla.workers.transfer.answers import Answers
+from fastai_xla.workers.transfer.arena import Arena
 from fastai_xla.workers.transfer.parcel import Call, Parcel
 from fastai_xla.workers.transfer.surroundings import Surroundings, runtime_part
 
-# %% ../nbs/calls.ipynb #2bdd6772
-class _Warm:
-    pool: Pool | None = None
-    key: object = None  # what the pool was started with
-    lock = threading.RLock()
+# %% ../nbs/calls.ipynb #77974da3
+class Warm:
+    "The workers that this process keeps, and the arena that they share."
+
+    def __init__(self) -> None:
+        self.pools: dict[int, Pool] = {}  # by chip; one that has all chips is number 0
+        self.lock = threading.RLock()
+        self._key: object = None  # what pool 0 was started with
+        self._arena: Arena | None = None
+
+    @property
+    def pool(self) -> Pool | None:
+        return self.pools.get(0)
+
+    @property
+    def arena(self) -> Arena:
+        self._arena = self._arena or Arena()
+        return self._arena
+
+    def keep_only(self, cores: int | None, environ: dict[str, str], method: str) -> None:
+        "Stop the pools that were started otherwise, or that are no longer ready for a request."
+        if self._key != (key := (os.getpid(), cores, method, runtime_part(environ))):
+            self.release()
+        self._key = key
+        for number in [number for number, pool in self.pools.items() if not pool.is_idle()]:
+            self.stop(number)
+
+    def start(self, number: int, environ: dict[str, str], one_core: bool, method: str) -> Pool:
+        with uninterrupted():
+            self.pools[number] = Pool(environ, one_core, method, self.arena)
+        return self.pools[number]
+
+    def stop(self, number: int) -> None:
+        with uninterrupted():
+            if (pool := self.pools.pop(number, None)) and pool.owner == os.getpid():
+                pool.stop()
+
+    def release(self) -> None:
+        with self.lock, uninterrupted():
+            for number in list(self.pools):
+                self.stop(number)
+            if arena := self._arena:
+                self._arena = None
+                os.close(arena.fd)
+
+
+warm = _Warm = Warm()
+
+
+def refuse_in_worker(what: str) -> None:
+    if sigterm.FOLDER in os.environ:
+        raise RuntimeError(
+            f"{what} cannot be used inside `xla_run` or a job of `xla_map`, whose worker has its cores already. "
+            "To train new learners, each on a core of its own, call `xla_map(fn, items)` once, from the notebook."
+        )
 
 # %% ../nbs/calls.ipynb #899f7dc8
 def xla_release() -> None:
     "Stop the idle workers and free the chips. The next call starts new ones."
-    with _Warm.lock, uninterrupted():
-        pool, _Warm.pool = _Warm.pool, None
-        if pool and pool.owner == os.getpid():
-            pool.stop()
+    refuse_in_worker("`to_xla` or `xla_release`")
+    warm.release()
 
-# %% ../nbs/calls.ipynb #f023b33d
-atexit.register(xla_release)
+# %% ../nbs/calls.ipynb #bf5cd684
+atexit.register(warm.release)
 
 
 def _start(hw: hardware.Hardware, cores: int | None, environ: dict[str, str], method: str, display: Display) -> Pool:
     wait = chips.Wait()
     while True:
         wait.until_free(hw)
-        with uninterrupted():
-            _Warm.pool = pool = Pool(environ, cores == 1, method)
+        pool = warm.start(0, environ, cores == 1, method)
         try:
             pool.wait_for_start(display)
             return pool
         except XLAWorkerError as error:
-            xla_release()
+            warm.release()
             if not (says_busy(error.traceback) and wait.pause("a worker could not open its chip")):
                 raise
 
@@ -67,27 +118,30 @@ def _start(hw: hardware.Hardware, cores: int | None, environ: dict[str, str], me
 def _workers(
     hw: hardware.Hardware, cores: int | None, bs: int | None, environ: dict[str, str], method: str, display: Display
 ) -> Iterator[Pool]:
-    "Workers that are ready for a call, warm if they can be. An error in the block stops them."
-    key = os.getpid(), cores, method, runtime_part(environ)
+    "Workers that are ready for a call, warm if they can be. An error in the block stops them, unless they recover."
 
     def opening(count: int) -> str:
         return banner(hw, count, bs and bs * count)
 
-    with _Warm.lock:
-        try:
-            if (pool := _Warm.pool) and _Warm.key == key and pool.is_idle():
+    with warm.lock, ExitStack() as unless_sound:
+        unless_sound.callback(warm.release)
+        warm.keep_only(cores, environ, method)
+        if pool := warm.pool:
+            print(opening(pool.devices), flush=True)
+        else:
+            warm.release()
+            check_install(hw)
+            print(f"{opening(cores)}. Starting the workers..." if cores else "Starting the workers...", flush=True)
+            pool = _start(hw, cores, environ, method, display)
+            if cores is None:  # only the running slice knows
                 print(opening(pool.devices), flush=True)
-            else:
-                xla_release()
-                check_install(hw)
-                print(f"{opening(cores)}. Starting the workers..." if cores else "Starting the workers...", flush=True)
-                pool, _Warm.key = _start(hw, cores, environ, method, display), key
-                if cores is None:  # only the running slice knows
-                    print(opening(pool.devices), flush=True)
+        try:
             yield pool
-        except BaseException:
-            xla_release()
+        except XLAWorkerError:
+            if pool.recover():
+                unless_sound.pop_all()
             raise
+        unless_sound.pop_all()
 
 
 def banner(hw: hardware.Hardware, cores: int, bs: int | None) -> str:
@@ -100,6 +154,7 @@ def banner(hw: hardware.Hardware, cores: int, bs: int | None) -> str:
 
 def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) -> tuple[object, int, list[list[Stats]]]:
     "Run `call` and restore its learner. Returns the result, the number of cores, and their records by process."
+    refuse_in_worker("An `xla_*` method of a new learner")
     stalls.timeout()
     parcel, environ = Parcel(call), variables.worker_env(hw, cores, bool(call.options.spmd))
     around, display, answers = Surroundings.here(environ), Display(), Answers(parcel)
@@ -113,8 +168,12 @@ def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) ->
                 raise ValueError(
                     f"This TPU has {pool.devices} cores, not {cores}. Pass `num_cores=None` or `num_cores=1`."
                 )
-            ending.enter_context(sigterm.in_notebook(pool.folder))
-            pool.run(around, parcel.packed, display, outcome)
+            ending.enter_context(sigterm.in_notebook(lambda: [pool.folder]))
+            slots = pool.arena.store([buffer.raw() for buffer in parcel.packed])
+            pool.submit(Request(RUN_CALL, around, Frontend.here(), slots), display, outcome)
+            while not pool.is_done:
+                pool.attend(0.2)
+            pool.end_request()
     except BaseException:
         display.interrupt()
         raise

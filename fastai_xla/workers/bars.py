@@ -1,5 +1,7 @@
 """Progress bars for someone who is watching, and the table alone for a log.
 
+Progress bars for someone who is watching, and the table alone for a log.
+
 fastprogress draws its bars whether or not its output is a terminal, which fills a log with fragments. Where no one is
 watching, fastai is lent bars that draw nothing, and print each row of the table as a line of text. That goes for a
 kernel that a program drives too: Kaggle's log of a saved version shows what is printed, but no HTML.
@@ -30,12 +32,14 @@ from fastprogress.fastprogress import (
     ProgressBar,
 )
 
+from fastai_xla.workers.shell import running_shell
+
 # %% ../../nbs/workers/bars.ipynb #bf3fc74b
 def is_watched() -> bool:
     "Whether the output goes to a terminal or to an interactive notebook."
     if os.environ.get("KAGGLE_KERNEL_RUN_TYPE") == "Batch":  # "Save & Run All"
         return False
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = running_shell()
     if shell and hasattr(shell, "get_parent"):  # papermill and nbconvert tell the kernel that no one can answer `input`
         return bool(shell.get_parent().get("content", {}).get("allow_stdin", True))
     return bool(
@@ -57,6 +61,10 @@ class TableOnly(ConsoleMasterBar):
     def update_graph(self, *args: object, **kwargs: object) -> None:
         if self._graph:
             self._graph.update_graph(*args, **kwargs)
+
+    def show_imgs(self, *args: object, **kwargs: object) -> None:
+        if self._graph:
+            self._graph.show_imgs(*args, **kwargs)
 
     def on_iter_end(self) -> None:
         if self._graph and hasattr(self._graph, "graph_fig"):

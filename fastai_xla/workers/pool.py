@@ -1,7 +1,9 @@
 """Start the workers, keep them between calls, and watch them during one.
 
-A `Pool` is the notebook's side of the workers. One thread listens to their messages, their output and their ends, so
-the first fault on any core is raised while the others are still waiting for it.
+The notebook's side of a launcher and its replicas.
+
+One thread listens to their messages, their output and their ends, so the first fault on any core is raised while the
+others are still waiting for it. After an exception, `Pool.recover` calls those off and finds out whether all can serve again.
 
 The workers connect to a Unix socket with a random, abstract name, which takes connections from the launcher's
 session only."""
@@ -14,7 +16,6 @@ __all__ = []
 # %% ../../nbs/workers/pool.ipynb #5c2d1ed5
 import codecs
 import os
-import pickle
 import secrets
 import selectors
 import signal
@@ -24,7 +25,7 @@ import subprocess
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
@@ -35,11 +36,28 @@ from fastai_xla.util.stats import Stats
 from fastai_xla.workers import sigterm, stalls
 from fastai_xla.workers.board import Board
 from fastai_xla.workers.progress import Display
+from fastai_xla.workers.shell import Frontend
 from fastai_xla.workers.transfer.arena import Arena
 from fastai_xla.workers.transfer.surroundings import Surroundings, import_folder
 
 # %% ../../nbs/workers/pool.ipynb #7a39d420
 LAUNCHER = "from fastai_xla.workers.server import main"
+RUN_CALL = "fastai_xla.workers.server:run_call"
+RECOVERY_ALONE, RECOVERY_TOGETHER = 30.0, 5.0  # seconds; one of several replicas may be stuck in a collective
+
+
+@dataclass
+class Request:
+    "What the notebook asks of a replica."
+
+    handler: str  # the function to call with the replica, its link and this; by name, as it imports torch_xla
+    around: Surroundings
+    frontend: Frontend | None
+    slots: list[tuple[int, int]]  # of the parcel, in the arena
+    job: object = None  # for the handler
+    number: int = 0  # counts the pool's requests
+    first_environ: dict[str, str] = field(default_factory=dict)  # what the pool was started with
+    is_first: bool = False  # whether the replica is the first on its host
 
 
 @dataclass
@@ -63,8 +81,10 @@ class Outcome:
 class Pool:
     "A launcher and its replicas on this host."
 
-    def __init__(self, environ: dict[str, str], one_core: bool, start_method: str) -> None:
-        self.owner, self.calls = os.getpid(), 0
+    def __init__(self, environ: dict[str, str], one_core: bool, start_method: str, arena: Arena) -> None:
+        self.owner, self.calls, self.arena = os.getpid(), 0, arena
+        self._began = self._checked = time.monotonic()
+        self._recovered: dict[int, bool] | None = None  # by rank, from an exception until the next request
         self.cores: dict[int, Core] = {}
         self.world = self.local = 0  # as the replicas report them
         self.shards = 1  # cores that each replica drives
@@ -76,8 +96,7 @@ class Pool:
         with ExitStack() as stack:
             self.folder = folder = stack.enter_context(import_folder())
             self.environ = environ | {"TMPDIR": folder}
-            self.arena, self.board = Arena(), Board()
-            stack.callback(os.close, self.arena.fd)
+            self.board = Board()
             stack.callback(self.board.close)
             self._selector = stack.enter_context(selectors.DefaultSelector())
             listener, address = (
@@ -109,7 +128,9 @@ class Pool:
             Path(path).unlink(missing_ok=True)
 
     def is_idle(self) -> bool:
-        "Whether the workers are all there, waiting for a call."
+        "Whether the workers are all there, waiting for a request."
+        if not self.has_started or (self.calls and not self._is_back()):
+            return False
         try:
             while self._poll(0):
                 pass
@@ -118,12 +139,28 @@ class Pool:
             return False
         return True
 
-    def wait_for_start(self, display: Display) -> None:
-        self._display, began, limit = display, time.monotonic(), max(stalls.timeout(), 120)
-        while not self.cores or len(self.cores) < self.local:
-            self._poll(0.2)
+    @property
+    def has_started(self) -> bool:
+        return bool(self.cores) and len(self.cores) >= self.local
+
+    @property
+    def is_done(self) -> bool:
+        "Whether every replica has answered the request."
+        return len(self._outcome.stats) == len(self.cores)
+
+    def fileno(self) -> int:
+        "Readable when there is something to `attend` to."
+        return self._selector.fileno()  # type: ignore[attr-defined,no-any-return,unused-ignore]
+
+    def attend(self, seconds: float) -> None:
+        "Take the messages that come within `seconds`, and raise any fault."
+        self._poll(seconds)
+        if time.monotonic() - self._checked > 0.2:
+            self._checked = time.monotonic()
             self._check_alive()
-            if time.monotonic() - began > limit:
+            if self.calls:
+                self._check_progress(stalls.timeout())
+            elif not self.has_started and self._checked - self._began > (limit := max(stalls.timeout(), 120)):
                 raise faults.XLAWorkerError(
                     f"The workers did not start in {limit:.0f} s. On a pod slice, run the script on every host. "
                     f"If they are only slow, {stalls.longer_than(limit)}",
@@ -131,24 +168,26 @@ class Pool:
                     self.stderr[-3000:],
                 )
 
-    def run(self, around: Surroundings, packed: list[pickle.PickleBuffer], display: Display, outcome: Outcome) -> None:
-        "Run one call on every core, filling in `outcome` as it goes."
-        self._display, self._outcome = display, outcome
-        self.calls, self.stderr, limit = self.calls + 1, "", stalls.timeout()
-        slots = self.arena.store([buffer.raw() for buffer in packed])
+    def wait_for_start(self, display: Display) -> None:
+        self._display = display
+        while not self.has_started:
+            self.attend(0.2)
+
+    def submit(self, request: Request, display: Display, outcome: Outcome) -> None:
+        "Start `request` on every core. `attend` then fills in `outcome`."
+        self._display, self._outcome, self._recovered = display, outcome, None
+        self.calls, self.stderr, display.first_rank = self.calls + 1, "", min(self.cores)
+        request = replace(request, number=self.calls, first_environ=self.environ)
         for rank, core in self.cores.items():
             self.board.post(rank, "cores")
-            self._send(core, (self.calls, around, self.environ, slots, rank == min(self.cores)))
-        checked = time.monotonic()
-        while len(outcome.stats) < len(self.cores):
-            self._poll(0.2)
-            if time.monotonic() - checked > 0.2:
-                checked = time.monotonic()
-                self._check_alive()
-                self._check_progress(limit)
+            self._send(core, replace(request, is_first=rank == min(self.cores)))
+
+    def end_request(self) -> None:
+        "Let go of the display and the answers of a request that is over."
         while self._poll(0):  # what loader processes printed last
             pass
-        self._outcome, self._display, self._scratch = Outcome(), Display(), []
+        self._display.release()
+        self._outcome, self._display, self._scratch = Outcome(stats=dict(self._outcome.stats)), Display(), []
 
     # Listening
 
@@ -200,12 +239,15 @@ class Pool:
                 self.cores[rank] = Core(channel, rank, pid, thread)
             case "shards":
                 self.shards = args[0]
+            case "exchange" if self._recovered is not None:
+                self._send(self.cores[rank], None)
             case "exchange":
                 self._offers[rank] = args[0]
                 if len(self._offers) == len(self.cores):
                     offers, self._offers = [self._offers[rank] for rank in sorted(self._offers)], {}
                     for core in self.cores.values():
                         self._send(core, offers)
+                    self._display.release()
             case "state":
                 self._outcome.receive(args[0])
             case "done":
@@ -215,7 +257,11 @@ class Pool:
             case "scratch":
                 self._scratch.append(args[0])
             case "error":
-                raise faults.raised(rank, *args)
+                if self._recovered is None:  # the first is the one to report
+                    self._recovered, self._outcome.receive = {}, lambda answer: None
+                    raise faults.raised(rank, *args)
+            case "recovered":
+                self._recovered = {**(self._recovered or {}), rank: args[0]}
             case "start failed":
                 raise faults.not_started(*args)
             case "exits":
@@ -224,6 +270,26 @@ class Pool:
                 getattr(self._display, name)(rank, *args)
 
     # Faults
+
+    def _is_back(self) -> bool:
+        "Whether every replica has finished the last request, or has recovered from it."
+        return all(rank in self._outcome.stats or (self._recovered or {}).get(rank) for rank in self.cores)
+
+    def recover(self) -> bool:
+        "After a fault, whether the workers can serve again. If not, they have to be stopped."
+        if self._recovered is None or self._dying:
+            return False
+        for rank in self._offers:
+            self._send(self.cores[rank], None)
+        self._offers = {}
+        deadline = time.monotonic() + (RECOVERY_TOGETHER if len(self.cores) > 1 else RECOVERY_ALONE)
+        with suppress(faults.XLAWorkerError):
+            while not self._is_back() and all(self._recovered.values()) and time.monotonic() < deadline:
+                self._poll(0.05)
+            if self._is_back():
+                self.end_request()
+                return True
+        return False
 
     def _drain(self, seconds: float, until: Callable[[], bool]) -> None:
         deadline = time.monotonic() + seconds
@@ -257,6 +323,7 @@ class Pool:
 
     def _check_progress(self, limit: float) -> None:
         phases = {rank: self.board.read(rank) for rank in self.cores}
+        self._display.release(older_than=5)
         self._display.compiling(max((age for phase, age in phases.values() if phase == "dispatching"), default=0))
         collectives = {rank: self.board.collectives(rank) for rank in self.cores}
         rank = stalls.stuck_core(phases, collectives, limit, other_hosts=self.world > self.local)

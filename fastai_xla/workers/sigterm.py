@@ -1,5 +1,7 @@
 """Put off SIGTERM until a checkpoint is written.
 
+Put off SIGTERM until a checkpoint is written.
+
 A platform sends SIGTERM to the notebook's process, or to every process at once, some seconds before it kills them. While a
 fit is `deferring` it, the notebook only notes the signal and the other processes ignore it. The fit saves and ends, and
 then the notebook gets the signal after all. At any other time SIGTERM does what it always does.
@@ -63,12 +65,19 @@ def is_deferred(folder: str) -> bool:
 
 
 @contextmanager
-def in_notebook(folder: str) -> Iterator[None]:
-    "Around a call of the workers that have `folder`."
-    arrived = Path(folder, ARRIVED)
-    arrived.unlink(missing_ok=True)
-    with _held_back(lambda: is_deferred(folder), arrived.touch):
-        yield
+def in_notebook(folders: Callable[[], list[str]]) -> Iterator[Callable[[], bool]]:
+    "Around a call of the pools that have `folders()`. Yields a function that says whether SIGTERM has arrived."
+    arrived: list[None] = []
+
+    def note() -> None:
+        arrived.append(None)
+        for folder in folders():
+            Path(folder, ARRIVED).touch()
+
+    for folder in folders():
+        Path(folder, ARRIVED).unlink(missing_ok=True)
+    with _held_back(lambda: any(map(is_deferred, folders())), note):
+        yield lambda: bool(arrived)
 
 
 def in_launcher(folder: str) -> None:

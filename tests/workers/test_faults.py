@@ -12,6 +12,7 @@ import time
 import psutil
 from helpers import *
 
+from fastai_xla import calls
 from fastai_xla.workers.board import Board
 
 BOTH = on(2, full=["2 processes"])
@@ -65,13 +66,18 @@ def trapped(cores, place, fault=boom):
 
 @pytest.fixture
 def recovers(cores, tmp_path_factory, monkeypatch):
-    "Checks a learner whose call has just failed after `epochs`."
+    "Checks a learner whose call has just failed after `epochs`. The workers are `kept`, or gone."
     monkeypatch.setenv("TMPDIR", str(temporary := tmp_path_factory.getbasetemp() / "temporary"))
     monkeypatch.setattr(tempfile, "tempdir", None)
     temporary.mkdir(exist_ok=True)
 
-    def check(learn, epochs=1):
-        assert not descendants() and not [p for p in (*Path().rglob(".*"), *temporary.rglob("*")) if p.is_file()]
+    def check(learn, epochs=1, kept=False):
+        assert not [p for p in Path().rglob(".*") if p.is_file()]
+        if kept:
+            pool = calls.warm.pool
+            assert set(descendants()) == {pool.launcher.pid, *(core.pid for core in pool.cores.values())}
+        else:
+            assert not descendants() and not [p for p in temporary.rglob("*") if p.is_file()]
         plain = learner(dls=DATA)
         if epochs:
             plain.fit(epochs)
@@ -83,6 +89,7 @@ def recovers(cores, tmp_path_factory, monkeypatch):
         plain.fit(1)
         learn.xla_fit(1, num_cores=cores)
         assert_same_training(learn, plain)
+        assert not kept or calls.warm.pool is pool
 
     return check
 
@@ -99,7 +106,7 @@ def test_an_exception_on_one_core(cores, place, recovers):
     learn = trapped(cores, place)
     error = fail(learn, cores, r"^Core 1 failed with .*ValueError: (.*\s+)?planted fault")
     assert error.core == 1 and ", in boom" in error.traceback
-    recovers(learn)
+    recovers(learn, kept=place != "callback")  # that one strikes with the gradients' collective traced
 
 
 @BOTH
@@ -126,7 +133,7 @@ def test_an_exception_while_unpacking(cores, recovers):
                 boom()
 
     fail(learn := learner(cores, dls=DATA), cores, "planted fault", cbs=[Fragile()])
-    recovers(learn, epochs=0)
+    recovers(learn, epochs=0, kept=True)
 
 
 def die(number):
@@ -149,7 +156,7 @@ def test_a_loader_process_killed(cores, recovers):
     fail(
         learn := trapped(cores, "dataset", partial(die, signal.SIGKILL)), cores, "loader process was killed by SIGKILL"
     )
-    recovers(learn)
+    recovers(learn, kept=True)
 
 
 def interrupt(pid):
@@ -205,6 +212,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint(cores, recovers):
     earlier = learner(dls=DATA)
     earlier.fit(1)
     assert_close(torch.load("models/model.pth"), earlier.model.state_dict(), **WEIGHTS)
+    xla_release()  # the limit is the process's
     recovers(learn, epochs=2)
 
 
