@@ -12,7 +12,7 @@ def fit_and_count(learn):
 
 
 def typo(*args):
-    return undefined_name  # noqa: F821
+    return undefined_name
 
 
 @on(1, 2, "2 spmd", full=["2 processes", 8])
