@@ -47,8 +47,8 @@ def own_memory(pid: int) -> int:
 
 
 def memory(worker: int) -> dict[str, int]:
-    assert calls._Warm.pool
-    shared = os.fstat(calls._Warm.pool.arena.fd).st_blocks * 512
+    assert calls.warm.pool
+    shared = os.fstat(calls.warm.pool.arena.fd).st_blocks * 512
     return {"notebook": own_memory(os.getpid()), "shared": shared, "worker": own_memory(worker)}
 
 

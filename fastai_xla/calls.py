@@ -63,7 +63,7 @@ class Warm:
 
     def start(self, number: int, environ: dict[str, str], one_core: bool, method: str) -> Pool:
         with uninterrupted():
-            self.pools[number] = Pool(environ, one_core, method, self.arena)
+            self.pools[number] = Pool(environ, one_core, method, self.arena, number)
         return self.pools[number]
 
     def stop(self, number: int) -> None:
@@ -80,7 +80,7 @@ class Warm:
                 os.close(arena.fd)
 
 
-warm = _Warm = Warm()
+warm = Warm()
 
 
 def refuse_in_worker(what: str) -> None:

@@ -26,7 +26,7 @@ class XLAWorkerError(RuntimeError):
         traceback: str = "",  # Its Python traceback or stack, or the end of its stderr
     ) -> None:
         super().__init__(f"{message}\n\n{traceback}".strip())
-        self.core, self.traceback = core, traceback
+        self.core, self.traceback, self.headline = core, traceback, message.strip()
 
 # %% ../nbs/faults.ipynb #b2431155
 def raised(core: int, headline: str, traceback: str) -> XLAWorkerError:

@@ -79,10 +79,12 @@ class Outcome:
 
 
 class Pool:
-    "A launcher and its replicas on this host."
+    "A launcher and its replicas on this host. Errors count its cores from `first_core`."
 
-    def __init__(self, environ: dict[str, str], one_core: bool, start_method: str, arena: Arena) -> None:
-        self.owner, self.calls, self.arena = os.getpid(), 0, arena
+    def __init__(
+        self, environ: dict[str, str], one_core: bool, start_method: str, arena: Arena, first_core: int
+    ) -> None:
+        self.owner, self.calls, self.arena, self._first_core = os.getpid(), 0, arena, first_core
         self._began = self._checked = time.monotonic()
         self._recovered: dict[int, bool] | None = None  # by rank, from an exception until the next request
         self.cores: dict[int, Core] = {}
@@ -259,7 +261,7 @@ class Pool:
             case "error":
                 if self._recovered is None:  # the first is the one to report
                     self._recovered, self._outcome.receive = {}, lambda answer: None
-                    raise faults.raised(rank, *args)
+                    raise faults.raised(self._first_core + rank, *args)
             case "recovered":
                 self._recovered = {**(self._recovered or {}), rank: args[0]}
             case "start failed":
@@ -318,7 +320,9 @@ class Pool:
         # When one process dies, `xmp.spawn` terminates the others.
         pid = next((p for p, code in codes.items() if code and code != -signal.SIGTERM and p not in self._killed), pid)
         return faults.died(
-            sorted(rank for rank, core in self.cores.items() if core.pid == pid), codes.get(pid or 0), self.stderr
+            sorted(self._first_core + rank for rank, core in self.cores.items() if core.pid == pid),
+            codes.get(pid or 0),
+            self.stderr,
         )
 
     def _check_progress(self, limit: float) -> None:
@@ -326,7 +330,7 @@ class Pool:
         self._display.release(older_than=5)
         self._display.compiling(max((age for phase, age in phases.values() if phase == "dispatching"), default=0))
         collectives = {rank: self.board.collectives(rank) for rank in self.cores}
-        rank = stalls.stuck_core(phases, collectives, limit, other_hosts=self.world > self.local)
+        rank = stalls.stuck_core(phases, collectives, limit, other_hosts=self.world > self.local, spmd=self.shards > 1)
         if rank is not None:
             core, self.stderr = self.cores[rank], ""
             os.kill(core.pid, signal.SIGUSR1)

@@ -73,7 +73,7 @@ def test_batchnorm_is_exact_and_replayed_on_a_process_for_each_core(chosen):
     learn = both(chosen, "fit", 2, make=partial(learner, model=lambda: mlp(nn.BatchNorm1d(16)), opt_func=SGD))
     report = learn.xla_report()
     assert report.engine.startswith("A process for each core") and report.replayed >= 14 and not report.traced_because
-    assert calls._Warm.pool.world == chosen
+    assert calls.warm.pool.world == chosen
 
 
 def changed(**attributes):
@@ -151,9 +151,9 @@ def test_bad_values_of_the_option():
 def test_a_learner_keeps_its_workers_and_a_callback_runs_once(chosen):
     learn = learner(chosen)
     learn.xla_fit(1, cbs=Callback(after_epoch=lambda cb: print(os.getpid(), file=open("log", "a"))), num_cores=chosen)  # noqa: SIM115
-    workers = calls._Warm.pool
+    workers = calls.warm.pool
     learn.xla_validate(num_cores=chosen)
-    assert calls._Warm.pool is workers and "an earlier call" in learn.xla_report().engine
+    assert calls.warm.pool is workers and "an earlier call" in learn.xla_report().engine
     assert len(Path("log").read_text().split()) == 1
 
 

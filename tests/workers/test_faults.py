@@ -16,6 +16,7 @@ from fastai_xla import calls
 from fastai_xla.workers.board import Board
 
 BOTH = on(2, full=["2 processes"])
+ALL = on(2, "2 spmd", full=["2 processes"])
 DATA = dict(shuffle=False, train=6 * BS, valid=200)
 
 
@@ -23,22 +24,35 @@ def boom():
     raise ValueError("planted fault")
 
 
+def is_last():
+    "Inside a call, whether this is core 1, or the one worker of SPMD."
+    import torch_xla.runtime as xr
+
+    return xr.is_spmd() or rank() == 1
+
+
+@pytest.fixture
+def last(cores, request):
+    "The number that an error gives that worker."
+    return 0 if "spmd" in request.node.callspec.params["cores"] else 1
+
+
 class Arm(Callback):
-    "Arms the traps of core 1 for the second epoch."
+    "Arms the traps of the last worker for the second epoch."
 
     def before_epoch(self):
-        if self.epoch == 1 and rank() == 1:
+        if self.epoch == 1 and is_last():
             Path("armed").touch()
 
 
 class Trap:
-    "Strikes once armed: in the training process on core 1, or wherever item `index` is loaded."
+    "Strikes once armed: in the last worker, or wherever item `index` is loaded."
 
     def __init__(self, fault):
         self.fault = fault
 
     def __call__(self, value=None):
-        if Path("armed").exists() and rank() == 1:
+        if Path("armed").exists() and is_last():
             self.fault()
         return value
 
@@ -100,18 +114,18 @@ def fail(learn, cores, match, error=XLAWorkerError, cbs=()):
     return raised.value
 
 
-@BOTH
+@ALL
 @pytest.mark.parametrize("place", ["model", *in_full("loss", "callback", "metric", "dataset")])
-def test_an_exception_on_one_core(cores, place, recovers):
+def test_an_exception_on_one_core(cores, place, recovers, last):
     learn = trapped(cores, place)
-    error = fail(learn, cores, r"^Core 1 failed with .*ValueError: (.*\s+)?planted fault")
-    assert error.core == 1 and ", in boom" in error.traceback
-    recovers(learn, kept=place != "callback")  # that one strikes with the gradients' collective traced
+    error = fail(learn, cores, rf"^Core {last} failed with .*ValueError: (.*\s+)?planted fault")
+    assert error.core == last and ", in boom" in error.traceback
+    recovers(learn, kept=place != "callback" or not last)  # that one strikes with the gradients' collective traced
 
 
-@BOTH
+@ALL
 @full
-def test_an_exception_that_cannot_be_pickled(cores, recovers):
+def test_an_exception_that_cannot_be_pickled(cores, recovers, last):
     def awkward():
         class Awkward(Exception):
             def __init__(self, lock, count):
@@ -121,15 +135,15 @@ def test_an_exception_that_cannot_be_pickled(cores, recovers):
         raise Awkward(threading.Lock(), 2)
 
     fail(learn := trapped(cores, "callback", awkward), cores, r"Awkward: .*\s+holds a lock")
-    recovers(learn)
+    recovers(learn, kept=not last)
 
 
-@BOTH
+@ALL
 @full
 def test_an_exception_while_unpacking(cores, recovers):
     class Fragile(Callback):
         def __setstate__(self, state):
-            if rank() == 1:
+            if is_last():
                 boom()
 
     fail(learn := learner(cores, dls=DATA), cores, "planted fault", cbs=[Fragile()])
@@ -141,16 +155,16 @@ def die(number):
     signal.pthread_kill(threading.get_ident(), number)
 
 
-@on("2 processes", full=[2])
+@on("2 processes", "2 spmd", full=[2])
 @pytest.mark.parametrize("name", ["SIGKILL", *in_full("SIGSEGV")])
-def test_a_worker_killed_by_a_signal(cores, name, recovers):
+def test_a_worker_killed_by_a_signal(cores, name, recovers, last):
     learn = trapped(cores, "callback", partial(die, signal.Signals[name]))
-    error = fail(learn, cores, f"(?s)core.* 1 was killed by {name}.*famous last words")
+    error = fail(learn, cores, f"(?s)core.* {last} was killed by {name}.*famous last words")
     assert ("memory: lower `num_workers` or `bs`" in str(error)) == (name == "SIGKILL")
     recovers(learn)
 
 
-@BOTH
+@ALL
 @full
 def test_a_loader_process_killed(cores, recovers):
     fail(
@@ -164,7 +178,7 @@ def interrupt(pid):
     time.sleep(600)
 
 
-@BOTH
+@ALL
 @full
 def test_an_interrupt_in_training(cores, recovers):
     fail(learn := trapped(cores, "callback", partial(interrupt, os.getpid())), cores, None, KeyboardInterrupt)
@@ -179,7 +193,7 @@ def interrupt_when(condition):
     threading.Thread(target=watch, daemon=True).start()
 
 
-@BOTH
+@ALL
 @full
 def test_an_interrupt_in_start_up(cores, recovers):
     xla_release()
@@ -188,7 +202,7 @@ def test_an_interrupt_in_start_up(cores, recovers):
     recovers(learn, epochs=0)
 
 
-@BOTH
+@on(2, full=["2 processes", "2 spmd"])
 def test_a_compile_shows_on_the_bar_and_can_be_interrupted(cores, recovers, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())
     terminal.isatty = lambda: True
@@ -199,7 +213,7 @@ def test_a_compile_shows_on_the_bar_and_can_be_interrupted(cores, recovers, monk
     recovers(learn)
 
 
-@BOTH
+@on(2, full=["2 processes", "2 spmd"])
 def test_a_full_disk_leaves_the_earlier_checkpoint(cores, recovers):
     class FillDisk(Callback):
         def after_validate(self):
@@ -235,6 +249,16 @@ def test_a_stuck_core_is_named_with_its_stack(cores, place, recovers, monkeypatc
         shorten_timeout(patched, cores, 4)
         error = fail(learn, cores, r"Core 1 has made no progress for \d+ s.*FASTAI_XLA_TIMEOUT")
     assert "in sleep_for_ever" in error.traceback
+    recovers(learn)
+
+
+@ALL
+@full
+def test_a_stuck_loader_is_named(cores, recovers, monkeypatch):
+    learn = trapped(cores, "dataset", partial(time.sleep, 600))
+    with monkeypatch.context() as patched:
+        shorten_timeout(patched, cores, 4)
+        fail(learn, cores, r"has had no batch from its loader for \d+ s.*FASTAI_XLA_TIMEOUT")
     recovers(learn)
 
 

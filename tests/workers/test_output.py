@@ -21,6 +21,14 @@ def test_a_log_gets_the_table_alone(cores, capsys):
 
 
 @on(2)
+def test_tta_prints_no_table(cores, capsys):
+    x, y = digits()
+    dl = TfmdDL(Datasets(range(BS), [lambda i: x[i], lambda i: y[i]]), bs=BS // cores)
+    preds, _ = learner(cores).xla_tta(dl=dl, n=1, num_cores=cores)
+    assert len(preds) == BS and re.fullmatch("Running on .*\n", capsys.readouterr().out)
+
+
+@on(2)
 def test_a_terminal_gets_bars(cores, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())
     terminal.isatty = lambda: True
@@ -42,7 +50,7 @@ def test_a_log_of_to_xla_gets_the_table_alone():
         x, y = digits()
         learn.tta(dl=TfmdDL(Datasets(range(BS), [lambda i: x[i], lambda i: y[i]]), bs=BS), n=1)
     """)
-    assert re.fullmatch(f"Running on .*\n{HEAD}\n{ROW}\n{ROW}\n({HEAD}\n)*", printed), printed
+    assert re.fullmatch(f"Running on .*\n{HEAD}\n{ROW}\n{ROW}\n", printed), printed
 
 
 @full

@@ -48,9 +48,9 @@ def test_a_large_dataset_is_sent_once_and_shared(cores):
     x = torch.ones(2**20, 64)
     learn = learner(cores, dls=dict(data=(x, torch.zeros(len(x), dtype=torch.long)), train=len(x) - 70))
     total, after = learn.xla_run(private_memory, num_cores=cores)
-    assert calls._Warm.pool.arena.written > x.nbytes and after - before < x.nbytes / 4
+    assert calls.warm.pool.arena.written > x.nbytes and after - before < x.nbytes / 4
     learn.xla_run(pid, num_cores=cores)
-    assert calls._Warm.pool.arena.written < 2**16
+    assert calls.warm.pool.arena.written < 2**16
     x[-100] = 2**20  # a change is seen, wherever it is
     assert learn.xla_run(private_memory, num_cores=cores)[0] == pytest.approx(total + 2**26)
 

@@ -231,7 +231,7 @@ def test_frozen_weights_go_once_and_never_come_back(cores, answers):
     learn = both(cores, "fit", 2, make=with_frozen_body)
     learn.xla_fit(2, cbs=SaveModelCallback(), num_cores=cores)  # it loads the same frozen weights
     frozen = learn.model[1].weight.nbytes
-    assert len(answers) == 6 and max(answers) < frozen / 8 and calls._Warm.pool.arena.written < frozen / 8
+    assert len(answers) == 6 and max(answers) < frozen / 8 and calls.warm.pool.arena.written < frozen / 8
 
 
 def test_frozen_weights_are_not_fetched_from_the_device(cores):
