@@ -155,12 +155,13 @@ Modules:
 - `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
 - `fastai_xla.workers.board`: What each replica is doing, for the notebook to see.
+- `fastai_xla.workers.link`: A replica's connection to the notebook.
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
 - `fastai_xla.workers.progress`: fastai's bars and the workers' output, shown once, in the notebook.
 - `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves calls.
+- `fastai_xla.workers.shell`: Figures, `display` and its updates, from a worker to the notebook's cell.
 - `fastai_xla.workers.sigterm`: Put off SIGTERM until a checkpoint is written.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
-- `fastai_xla.workers.start`: Hear at once of a process that could not open its chip.
 - `fastai_xla.workers.transfer.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
 - `fastai_xla.workers.transfer.arena`: The shared memory in which a call travels.
 - `fastai_xla.workers.transfer.modules`: Send the modules that the user has written as the notebook has them.

@@ -9,6 +9,8 @@ from contextlib import redirect_stdout
 
 from helpers import *
 
+from fastai_xla.calls import warm
+
 FAULTS = {
     "exception": (lambda notebook: 1 / 0, XLAWorkerError),
     "SIGKILL": (lambda notebook: os.kill(os.getpid(), signal.SIGKILL), XLAWorkerError),
@@ -76,10 +78,11 @@ def soak(cores, calls, draw):
         started = time.monotonic()
         if kind == "fault":
             cb, error = planted(draw, cores)
-            with pytest.raises(error):
+            with pytest.raises(error) as raised:
                 learn.xla_fit(1, cbs=cb, num_cores=cores)
             delays.append(delay())
-            assert not descendants() and me.num_fds() == descriptors
+            if not (warm.pool and "ZeroDivisionError" in str(raised.value)):  # only an exception may keep the workers
+                assert not descendants() and me.num_fds() == descriptors
         else:
             if kind == "cold":
                 xla_release()
