@@ -179,15 +179,15 @@ def test_by_default_a_generation_uses_the_workers_and_the_weights_of_the_fit_bef
     plain.fit(1)
     wanted = plain.model.generate(**arguments)
     learn.xla_fit(1, cbs=Callback(after_epoch=sample), num_cores=chosen)
-    workers = calls._Warm.pool
+    workers = calls.warm.pool
     assert_close([learn.answers, learn.xla_generate(**arguments, num_cores=chosen)], [wanted, wanted])
     report = learn.xla_report()
-    assert calls._Warm.pool is workers and "SPMD" in report.engine and not torch.equal(wanted, untrained)
+    assert calls.warm.pool is workers and "SPMD" in report.engine and not torch.equal(wanted, untrained)
     assert in_fixed_shapes(learn) and not report.compiles  # the callback's graphs serve
     learn.export()
     loaded = load_learner("export.pkl")
     assert_close(loaded.xla_generate(**arguments, num_cores=chosen), wanted)
-    assert in_fixed_shapes(loaded) and calls._Warm.pool is workers
+    assert in_fixed_shapes(loaded) and calls.warm.pool is workers
 
 
 class OddRowsEnd(hf.LogitsProcessor):
