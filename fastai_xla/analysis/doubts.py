@@ -95,11 +95,16 @@ def _name(code: object) -> str:
     return f"`{getattr(code, '__name__', type(code).__name__)}`"
 
 # %% ../../nbs/analysis/doubts.ipynb #cfef5d48
-def _works_along_items(layer: nn.Module) -> bool:
+ARCHITECTURES = ("torchvision.", "timm.", "fastai.text.")  # these give their sequence layers a batch of sequences
+
+
+def _works_along_items(layer: nn.Module, in_architecture: bool) -> bool:
     "Whether a known layer has been told to work along the first dimension, or might have been."
     name, settings = type(layer).__name__, vars(layer)
-    if name in ("Lambda", "PartialLambda", "View") or settings.get("batch_first") is False:
+    if name in ("Lambda", "PartialLambda", "View"):
         return True
+    if "batch_first" in settings and not (settings["batch_first"] and in_architecture):
+        return True  # even with `batch_first`, the rows of a matrix are taken for one sequence
     of_torch = any(_is_from(cls.__module__, ("torch.nn.modules.",)) for cls in type(layer).__mro__[:-2])
     dims = [settings[key] for key in ("dim", "start_dim") if of_torch and key in settings]
     return any(not isinstance(dim, int) or dim == 0 or dim < -1 for dim in dims)
@@ -122,14 +127,18 @@ def hooked(model: nn.Module) -> Iterator[str]:
 
 def _of_layers(model: nn.Module) -> Iterator[str]:
     known = {cls: comes_from(cls, LAYERS) for cls in set(map(type, model.modules()))}
+    wholes = [m for m in model.modules() if _is_from(type(m).__module__, ARCHITECTURES)]
+    in_architecture = {id(layer) for whole in wholes for layer in whole.modules()}
     for layer in model.modules():
         given = [x for x in vars(layer).values() if callable(x) and not isinstance(x, nn.Module | type)]
         if not known[type(layer)] or "forward" in vars(layer):
             yield f"{_name(layer)} has code of its own"
         elif unknown := [x for x in given if not comes_from(x, (*LAYERS, "torch."))]:
             yield f"{_name(layer)} calls {_name(unknown[0])}"
-        elif _works_along_items(layer):
+        elif _works_along_items(layer, id(layer) in in_architecture):
             yield f"{_name(layer)} may work along the batch's dimension"
+        elif vars(layer).get("max_norm") or vars(layer).get("scale_grad_by_freq"):
+            yield f"{_name(layer)} depends on which indices the batch holds"
         elif "running_var" in layer._buffers and not isinstance(layer, _NormBase) and "Frozen" not in _name(layer):
             yield f"{_name(layer)} keeps statistics of the batch"
     yield from hooked(model)

@@ -103,6 +103,8 @@ DOUBTS = {
     "`Softmax` may work along": lambda: learner(model=lambda: mlp(nn.Softmax(0))),
     "`Lambda` calls": lambda: learner(model=lambda: mlp(Lambda(lambda x: x - x.mean()))),
     "`MultiheadAttention` may work": lambda: learner(model=lambda: mlp(nn.TransformerEncoderLayer(16, 2))),
+    "`GRU` may work": lambda: learner(model=lambda: mlp(nn.modules.rnn.GRU(16, 16, batch_first=True))),
+    "`Embedding` depends": lambda: learner(model=lambda: mlp(nn.Embedding(4, 16, scale_grad_by_freq=True))),
     "the layer `1` has a hook": with_hook,
     "the loss `<lambda>`": lambda: learner(loss_func=lambda p, y: F.cross_entropy(p, y)),
     "the callback `Callback`": lambda: learner(cbs=Callback(after_loss=print)),
