@@ -84,6 +84,7 @@ Modules:
 - `fastai_xla.ops.backward`: Gradients that can be changed in place, and differentiated again.
 - `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.ops.copies`: Copy where PyTorch copies, and into a buffer of its own.
+- `fastai_xla.ops.draws`: Dropout and coin tosses at the rate that was asked for.
 - `fastai_xla.ops.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.ops.experts`: A mixture of experts, in shapes that do not depend on the routing.
 - `fastai_xla.ops.indexing`: Subscripts and indices that PyTorch takes and XLA does not.

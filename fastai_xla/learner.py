@@ -93,7 +93,7 @@ def xla_run(
     call = Call(self, partial(call_on_device, fn), args, kwargs, chosen.options, find_patches())
     trains = not (getattr(fn, "has_own_batches", False) or (fn is _call_method and args[0] in PREDICTIONS))
     bs = sources.batch_size(self.dls.train) if trains else None
-    with no_inference_mode():  # or the state that comes back could not be trained on
+    with chosen.explaining_shapes(), no_inference_mode():  # or the state that comes back could not be trained on
         result, cores, records = calls.run(call, hw, cores, bs)
     summary = report.summarize(hw.name, cores, records, time.perf_counter() - began)
     report.last_runs[self] = replace(summary, engine=str(chosen))

@@ -34,6 +34,7 @@ from fastai_xla.adapters import callbacks, losses
 from fastai_xla.adapters.metrics import needs_whole_run
 from fastai_xla.data import sources
 from fastai_xla.objects.walk import is_users, names_in, walk
+from fastai_xla.util import trees
 
 # %% ../../nbs/analysis/doubts.ipynb #24b3626d
 FASTAI = ("fastai.", "fastcore.", "fasttransform.", "fastai_xla.")
@@ -142,6 +143,13 @@ def _of_layers(model: nn.Module) -> Iterator[str]:
         elif "running_var" in layer._buffers and not isinstance(layer, _NormBase) and "Frozen" not in _name(layer):
             yield f"{_name(layer)} keeps statistics of the batch"
     yield from hooked(model)
+
+
+def keeps_rows(model: nn.Module, rows: int) -> bool:
+    "Whether a layer of the user's keeps state for that many `rows`, and so may take no other number."
+    layers = [m for m in model.modules() if not _is_from(type(m).__module__, (*LAYERS, "transformers."))]
+    held = trees.tensors([[v for name, v in vars(m).items() if name != "_parameters"] for m in layers])
+    return any(rows in t.shape for t in held)
 
 
 def of_loss(func: Any) -> Iterator[str]:

@@ -39,6 +39,10 @@ FALSE_ALARM = "aten::(diag|inverse|kl_div|qr|std|svd): an autograd kernel was no
 PREFETCH = 4  # batches that wait on the device
 
 # %% ../../nbs/backend/device.ipynb #cf434fd5
+def is_spmd() -> bool:
+    return bool(xr.is_spmd())
+
+
 class Device(Clock):
     """The part of a `Replica` that holds its `device`.
 

@@ -15,7 +15,9 @@ has needed SPMD once stays with it, since a change of engine restarts the worker
 __all__ = []
 
 # %% ../../nbs/train/engine.ipynb #0483becd
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any, TypeVar
@@ -24,8 +26,9 @@ from weakref import WeakKeyDictionary
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
-from fastai_xla.analysis.doubts import doubts, training_loaders, users_functions
+from fastai_xla.analysis.doubts import doubts, keeps_rows, training_loaders, users_functions
 from fastai_xla.data import sources
+from fastai_xla.faults import XLAWorkerError
 from fastai_xla.objects.walk import names_in
 from fastai_xla.options import Options
 from fastai_xla.tpu.hardware import Hardware
@@ -43,6 +46,19 @@ class Engine:
     def __str__(self) -> str:
         name = "One SPMD program on the global batch" if self.spmd else "A process for each core"
         return self.reason and f"{name}, because {self.reason}"
+
+    @contextmanager
+    def explaining_shapes(self) -> Iterator[None]:
+        "Code that was written for exactly `bs` items fails on the global batch, where its author may not expect it."
+        try:
+            yield
+        except XLAWorkerError as error:
+            if self.spmd and re.search(r"RuntimeError: .*\b(size|shape)", str(error).partition("\n")[0]):
+                error.add_note(
+                    f"The call ran as one program, because {self.reason}. So a training batch has `bs` items for each "
+                    "core. If your code needs exactly `bs`, take the number from the batch, or pass `spmd=False`."
+                )
+            raise
 
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -106,6 +122,9 @@ def choose(learn: Learner, fn: object, arguments: object, options: Options, hw: 
         return engine(False, "a pod slice has several hosts")
     if not all(map(sources.can_widen, training_loaders(learn))):
         return engine(False, "the training loader has no batch size to multiply")
+    rows = [sources.batch_size(dl) or 0 for dl in training_loaders(learn) if sources.is_language_model(dl)]
+    if rows and learn not in _needed_spmd and keeps_rows(learn.model, rows[0]):
+        return engine(False, "the language model keeps state for one core's rows")
     if fn not in _ANY_ENGINE:
         return engine(False, "`xla_run` calls its function on every core")
     assert doubt

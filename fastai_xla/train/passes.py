@@ -26,11 +26,11 @@ from collections.abc import Generator, Iterator
 from contextlib import ExitStack, nullcontext
 from typing import Any
 
-from fastai.learner import Learner, Metric, Recorder
+from fastai.learner import Metric, Recorder
 
 from fastai_xla.adapters import losses
 from fastai_xla.adapters.metrics import Split, Tally, needs_whole_run
-from fastai_xla.analysis.doubts import hooked
+from fastai_xla.analysis.doubts import hooked, keeps_rows
 from fastai_xla.data import indices, sources
 from fastai_xla.data.batches import Batch, Loaders, Plan
 from fastai_xla.data.relay import WINDOW
@@ -40,16 +40,9 @@ from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
 from fastai_xla.train.keeping import Keeper
 from fastai_xla.train.step import Step, own_method
-from fastai_xla.util import seeds, trees
+from fastai_xla.util import seeds
 
 # %% ../../nbs/train/passes.ipynb #47228921
-def _has_rows_of_its_own(learn: Learner, rows: int) -> bool:
-    "Whether a layer that is not fastai's keeps state for that many `rows`, and so may not take fewer."
-    layers = [m for m in learn.model.modules() if not type(m).__module__.startswith(("fastai.", "torch."))]
-    held = trees.tensors([[v for name, v in vars(m).items() if name != "_parameters"] for m in layers])
-    return any(rows in t.shape for t in held)
-
-
 def reasons_not_to_split(step: Step, metrics: list[Metric]) -> list[str]:
     "Why every core has to run the whole of `learn.dl`."
     learn, handlers = step.learn, step.events.users(training=False)
@@ -66,7 +59,7 @@ def reasons_not_to_split(step: Step, metrics: list[Metric]) -> list[str]:
     if sources.is_language_model(learn.dl):
         if not losses.is_mean_over_tokens(learn.loss_func):
             reasons.append("the language model's loss is not a plain cross-entropy")
-        if _has_rows_of_its_own(learn, learn.dl.bs):
+        if keeps_rows(learn.model, learn.dl.bs):
             reasons.append("the language model keeps state for a fixed number of rows")
     return reasons
 

@@ -211,7 +211,7 @@ DRAWS = {  # from a tensor of ones, with the share of zeros
 }
 
 
-@on(1)
+@on(1, "2 spmd")
 def test_draws_have_their_rates(cores):
     class Drawing(Callback):
         run_valid, shares = False, None

@@ -159,6 +159,31 @@ def test_a_learner_keeps_its_workers_and_a_callback_runs_once(chosen):
     assert len(Path("log").read_text().split()) == 1
 
 
+@on("2 spmd")
+def test_code_for_exactly_bs_items_is_told_what_to_do(chosen):
+    learn = learner(chosen, lambda: mlp(Lambda(lambda x: x.view(BS // 2, 16))))
+    with pytest.raises(XLAWorkerError, match="`bs` items for each core.*`spmd=False`"):
+        learn.xla_fit(1, num_cores=chosen)
+
+
+@on("2 spmd")
+def test_no_core_draws_the_dropout_of_the_whole_batch(chosen):
+    class Program(Callback):
+        run_valid = False
+
+        def after_pred(self):
+            import torch_xla
+
+            self.text = torch_xla._XLAC._get_xla_tensors_text([self.pred])
+
+    def model():
+        return nn.Sequential(nn.Linear(64, 1024), nn.Dropout(), nn.Linear(1024, 10))
+
+    (learn := learner(chosen, model, cbs=Program)).xla_fit(1, num_cores=chosen, replay=False)
+    drawn = re.findall(r"= \w+\[([\d,]+)\]\S* aten::(?:uniform|random|bernoulli)", learn.program.text)
+    assert sorted(drawn) == ["1024", f"{BS},1"]
+
+
 # Parts that treat each item by itself, and parts that do not, in random company.
 
 

@@ -209,7 +209,7 @@ def test_a_language_models_validation_is_split_by_rows(cores, rows):
     assert_close(learn.xla_get_preds(with_loss=True, num_cores=cores), learn.get_preds(with_loss=True))
 
 
-@on(1, 2)
+@on(1, "2 chosen")
 def test_a_language_model_that_carries_state_for_fixed_rows(cores):
     def make(cores):
         return language_learner(4 // cores, partial(FixedRows, 4 // cores), cbs=ModelResetter, opt_func=SGD)
