@@ -14,6 +14,7 @@ from math import prod
 
 # %% ../../nbs/util/splits.ipynb #42241fa2
 LEAST_OF_MATRIX, LEAST_OF_VECTOR = 2**8, 2**15  # entries. Gathering a smaller one costs more than it saves
+TILE = 128
 
 
 def split_axis(shape: Sequence[int], cores: int) -> int | None:
@@ -26,6 +27,12 @@ def split_axis(shape: Sequence[int], cores: int) -> int | None:
 def row_axis(shape: Sequence[int], cores: int) -> int | None:
     "The same for a batch or an activation: its rows, if every core can have as many."
     return 0 if len(shape) and prod(shape) and not shape[0] % cores else None
+
+
+def block_size(length: int, most: int) -> int:
+    "The size of the fewest blocks of at most `most` that cover `length`, in whole tiles of a TPU's matrix unit."
+    count = -(-length // most)
+    return min(-(-length // (count * TILE)) * TILE, length)
 
 
 def share(shape: Sequence[int], cores: int) -> int:
