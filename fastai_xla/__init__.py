@@ -19,6 +19,7 @@ Modules:
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.link`: What a replica needs of the process that it runs in.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
+- `fastai_xla.backend.loops`: Work through large tensors a block at a time, in one of XLA's own loops.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
 - `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
@@ -81,6 +82,7 @@ Modules:
 - `fastai_xla.objects.storages`: Describe, send and rebuild many tensors and arrays at once.
 - `fastai_xla.objects.unloadable`: Send an object whose ordinary pickle would not load.
 - `fastai_xla.objects.walk`: Tell the user's code from installed code, and name what an object holds.
+- `fastai_xla.ops.attention`: Attention over long texts, a block of scores at a time.
 - `fastai_xla.ops.backward`: Gradients that can be changed in place, and differentiated again.
 - `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.ops.copies`: Copy where PyTorch copies, and into a buffer of its own.
