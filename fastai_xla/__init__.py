@@ -31,9 +31,20 @@ Modules:
 - `fastai_xla.calls`: One call, from the notebook to the workers and back.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
 - `fastai_xla.checkpoints.attributes`: The state that a fit keeps in the learner, its callbacks and its layers.
-- `fastai_xla.checkpoints.description`: What a fit must have in common with the one that it goes on from.
+- `fastai_xla.checkpoints.comparison`: The same experiment, or a refusal.
 - `fastai_xla.checkpoints.folder`: Write checkpoints so that one is always whole, and find the newest that is.
+- `fastai_xla.checkpoints.history`: The loss and the rates of every step, saved once each.
+- `fastai_xla.checkpoints.identity.arrays`: Digests of arrays and columns, whole or row by row.
+- `fastai_xla.checkpoints.identity.bytecode`: What a function does, reads and writes, from its instructions.
+- `fastai_xla.checkpoints.identity.datasets`: Describe a loader: its items, its targets and its transforms.
+- `fastai_xla.checkpoints.identity.effects`: Tell an object's settings from its working state, and a callback that trains from one that watches.
+- `fastai_xla.checkpoints.identity.experiment`: All that decides what a fit learns.
+- `fastai_xla.checkpoints.identity.files`: Identify data files, wherever their folder lies.
+- `fastai_xla.checkpoints.identity.values`: Describe any of the user's objects in a text that is the same in every process.
+- `fastai_xla.checkpoints.lineage`: What a learner remembers of the runs that it has been through.
+- `fastai_xla.checkpoints.lock`: Keep a second live run out of a folder.
 - `fastai_xla.checkpoints.order`: What decides the items of the passes to come.
+- `fastai_xla.checkpoints.outline`: A fit's sizes and schedule.
 - `fastai_xla.checkpoints.outputs`: The files that fastai's callbacks write as a fit goes.
 - `fastai_xla.checkpoints.plain`: Values that can be saved, and read again without running code.
 - `fastai_xla.checkpoints.run`: When to save, when to stop, and where to go on.

@@ -1,7 +1,8 @@
 """`XLAResume`: run the same cell again, and go on from the same step.
 
 `XLAResume` saves a fit as it goes, stops it before a time limit, and goes on from the same step when the call is made
-again. It works in the `xla_*` fit methods, in `xla_run`, and after `to_xla`.
+again. It works in the `xla_*` fit methods, in `xla_run`, and after `to_xla`. A checkpoint of another experiment
+is refused.
 
 Plain fastai cannot begin an epoch in the middle, and its loaders cannot repeat a batch's random transforms, so a plain `fit`
 refuses the callback."""
@@ -28,6 +29,12 @@ def _seconds(value: object, name: str) -> float:
     return float(value)
 
 
+def _flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"`{name}` is {value!r}. Pass `True` or `False`.")
+    return value
+
+
 def _folder(value: object, name: str) -> Path:
     if not isinstance(value, str | Path) or not str(value):
         raise ValueError(f"`{name}` is {value!r}. Pass the name or the path of a folder.")
@@ -44,21 +51,25 @@ class XLAResume(KeepingCallback):
         fname: str | Path,  # The folder to save in: a name under `learn.path/learn.model_dir`, or an absolute path
         every: float = 600,  # The seconds between saves. It also saves at each epoch's end, and on SIGTERM
         stop_after: float | None = None,  # Save and end the call this many seconds after its first fit began
-        *,
         read_from: str | Path | None = None,  # A folder to go on from while `fname` has no checkpoint; it is only read
+        strict: bool = True,  # `False` goes on from another experiment's checkpoint, under the present settings
+        save_frozen: bool = False,  # Save large frozen weights too, for a rerun that cannot load the same ones
     ) -> None:
         self.fname, self.every = _folder(fname, "fname"), _seconds(every, "every")
         self.stop_after = None if stop_after is None else _seconds(stop_after, "stop_after")
         self.read_from = None if read_from is None else _folder(read_from, "read_from")
+        self.strict, self.save_frozen = _flag(strict, "strict"), _flag(save_frozen, "save_frozen")
         self.stopped = False  # whether the last call ended before its training did
 
     def keeper(self, group: FitGroup) -> Keeper:
         models = self.learn.path / self.learn.model_dir
         path, read_from = (models / self.fname).resolve(), self.read_from and (models / self.read_from).resolve()
-        if not isinstance(run := group.runs.get(path), Run):
+        if not isinstance(run := group.runs.get(path), Run) or run.is_refused:
             files.access.reserve(path)
             limit = math.inf if self.stop_after is None else self.stop_after
-            run = group.runs[path] = Run(self.learn, Settings(path, read_from, self.every, limit), group.began)
+            run = group.runs[path] = Run(
+                self.learn, Settings(path, read_from, self.every, limit, self.strict, self.save_frozen)
+            )
         run.wd, run.report = group.wd, self._report
         self._report(run.stopped)
         return run

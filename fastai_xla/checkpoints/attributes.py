@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING
 
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Learner, Metric
+from fastai.callback.schedule import ParamScheduler
+from fastai.learner import Learner, Metric, Recorder
 from torch import Tensor, nn
 
 from fastai_xla.adapters.losses import unmixed
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 # %% ../../nbs/checkpoints/attributes.ipynb #15b1b324
 OF_THE_LOOP = {"xb", "yb", "pred", "loss", "loss_grad", "dl", "epoch", "n_epoch", "n_iter", "training", "cbs", "opt"}
 OF_A_CALLBACK = {"learn", "run", "start_epoch", "last_saved_path", "__stored_args__"}
+OF_EVERY_STEP = {"losses", "lrs", "hps"}  # of the recorder and a scheduler, which `history` saves
 OF_ANY_MODULE = set(vars(nn.Module()))
 LAYERS = "model."  # how the keys of the model's layers begin
 
@@ -100,7 +102,8 @@ def _holders(learn: Learner) -> Iterator[_Holder]:
     yield from _object("loss", unmixed(learn.loss_func), seen, set(), is_users=False)
     for path, cb in named_callbacks(learn).items():
         if not isinstance(cb, KeepingCallback) and not (is_logger(cb) and _is_stock(cb)):
-            yield from _object(path, cb, seen, OF_A_CALLBACK, is_users=not _is_stock(cb))
+            left_out = OF_A_CALLBACK | (OF_EVERY_STEP if isinstance(cb, Recorder | ParamScheduler) else set())
+            yield from _object(path, cb, seen, left_out, is_users=not _is_stock(cb))
     if getattr(getattr(learn, "recorder", None), "train_metrics", False):  # any other starts anew with its pass
         for i, metric in enumerate(learn.metrics):
             yield from _object(f"metric#{i}", metric, seen, set(), is_users=not _is_stock(metric))

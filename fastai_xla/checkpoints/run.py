@@ -1,5 +1,7 @@
 """When to save, when to stop, and where to go on.
 
+Decide when a fit saves, when it stops, and where it goes on.
+
 A run is the fits of one call that share a folder: one, or the two of `fine_tune`. A fit from before the checkpoint is left
 out whole, and so are the finished epochs of its own fit, without their events.
 
@@ -20,20 +22,32 @@ __all__ = []
 
 # %% ../../nbs/checkpoints/run.ipynb #b0e76987
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastai.callback.core import CancelFitException
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 
 from fastai_xla.adapters.metrics import Tally
-from fastai_xla.checkpoints import description
-from fastai_xla.checkpoints.folder import FROZEN, Checkpoint, CheckpointError, Folder, Manifest, Position, newest
+from fastai_xla.checkpoints import lineage, outline
+from fastai_xla.checkpoints.attributes import named_callbacks
+from fastai_xla.checkpoints.comparison import CHANGED, Adjustments, Comparison
+from fastai_xla.checkpoints.folder import (
+    FROZEN,
+    Checkpoint,
+    CheckpointError,
+    Folder,
+    Manifest,
+    Position,
+    newest,
+)
+from fastai_xla.checkpoints.lock import Lock
 from fastai_xla.checkpoints.plain import Encoded
 from fastai_xla.checkpoints.state import State
 from fastai_xla.checkpoints.writer import Writer
@@ -55,6 +69,8 @@ class Settings:
     read_from: Path | None
     every: float
     stop_after: float
+    strict: bool
+    save_frozen: bool
 
 
 def _in_words(position: Position) -> str:
@@ -69,16 +85,19 @@ class Run:
     _writer: Writer | None = None
     _has_sigterm: Callable[[], bool]
     _tally: Tally
+    _how: Adjustments  # to go on from the checkpoint
     _order: Encoded  # as it was before the pass under way drew its own
 
-    def __init__(self, learn: Learner, settings: Settings, began: float | None = None) -> None:
+    def __init__(self, learn: Learner, settings: Settings) -> None:
         self.learn, self.settings, self.replica = learn, settings, learn._xla_step.replica
-        self._saved_at = time.monotonic()
-        self.began = self._saved_at if began is None else began
+        self.began = self._saved_at = time.monotonic()
         self.state, self.stopped = State(learn), False
+        self.is_refused = False  # it then serves no further fit
         self.wd: object = None  # as given to the next fit
         self.report: Callable[[bool], None] = lambda stopped: None
-        self._fits: list[description.Description] = []
+        self._name, self._fit = "", -1  # of the run, and the number of its fit under way
+        self._comparison = Comparison(learn, self.replica.fetch, self.state.note)
+        self._own_weights: dict[str, Any] = {}  # those that a skipped fit has replaced
         self._checkpoint: Checkpoint | None = None  # until it is loaded
         self._generators: seeds.RandomState | None = None  # for the pass that is resumed
         self._saved: Position | None = None
@@ -104,69 +123,112 @@ class Run:
         if not self.replica.ordinal:
             print(text, flush=True)
 
-    def _find(self) -> Checkpoint | None:
-        settings = self.settings
-        found, damaged = newest([settings.path, *filter(None, [settings.read_from])])
-        if not found and settings.read_from:
-            raise CheckpointError(
-                f"`read_from` is {settings.read_from}, which has no checkpoint. Pass the folder that holds "
-                "`model.pth`, or leave it out to start from the beginning."
-            )
-        for path in damaged:
-            self.state.note(f"{path} is damaged or missing, so the run goes on from an earlier checkpoint.")
-        self.folder = Folder(settings.path, found)
-        if found and found.folder == settings.path and FROZEN in found.paths:
-            self.state.weights.set_aside = found.manifest.frozen
-        return found
-
     def _readers(self) -> int:
         source = sources.source_of(self.learn.dls.train)
         return 0 if source.indexed else self.replica.cores * process_count(source, self.replica.local_cores)
 
-    def _compare(self, checkpoint: Checkpoint) -> None:
-        manifest, number = checkpoint.manifest, len(self._fits) - 1
-        if lines := description.differences(manifest.fits[number], self._fits[number]):
+    # Before a fit, on core 0
+
+    def _find(self) -> tuple[Settings, str, Checkpoint | None]:
+        "The run's own folders, its name and its checkpoint."
+        given = self.settings
+        number = lineage.next_number(self.learn, [given.path, *filter(None, [given.read_from])])
+        path, read_from = (
+            lineage.numbered(given.path, number),
+            given.read_from and lineage.numbered(given.read_from, number),
+        )
+        Lock(path).check()  # before its files are read
+        found, damaged = newest([path, *filter(None, [read_from])])
+        if not found and read_from and number == 1:
             raise CheckpointError(
-                f"The checkpoint in {checkpoint.folder} is of another run: {'; '.join(lines)}. It is unchanged. "
-                "Make the same call to go on from it (on another number of cores, with a `bs` that gives the same "
-                "total batch), or give `XLAResume` another name to start a new run."
+                f"`read_from` is {read_from}, which has no checkpoint. Pass the folder that holds "
+                "`model.pth`, or leave it out to start from the beginning."
             )
-        if manifest.position.fit != number:
-            return
-        if manifest.items != description.items_digest(self.learn.dls.train):
-            self.state.note(
-                "The training set has other items than the checkpoint's had, or has them in another order. If its "
-                "split is random, items that were trained on may now be validated on: give the splitter a `seed`."
-            )
-        if manifest.position.step and manifest.readers != (readers := self._readers()):
+        if not found and number > 1:
+            self._say(f"This learner has finished the fit in {given.path}, so it trains on, and saves to {path}.")
+        for file in damaged:
+            self.state.note(f"{file} is damaged or missing, so the run goes on from an earlier checkpoint.")
+        self.folder = Folder(path, found)
+        if found and found.folder == path and FROZEN in found.paths:
+            self.state.weights.set_aside = found.manifest.frozen
+        return (
+            replace(given, path=path, read_from=read_from),
+            found.manifest.run if found else secrets.token_hex(8),
+            found,
+        )
+
+    def _admit(self) -> Adjustments | None:
+        "How the fit goes on from the checkpoint, if there is one. Raises if it is of another experiment."
+        checkpoint, weights, is_first = self._checkpoint, self.state.weights, not self._fit
+        before = lineage.training_before(self.learn, self._name, weights.digest) if is_first else lineage.UNTRAINED
+        self._comparison.begin_fit(self.wd, before)
+        if not checkpoint:
+            if is_first and not self.settings.save_frozen and (size := weights.choose_pretrained()):
+                self._say(
+                    f"{size / 1e9:.1f} GB of frozen weights are not saved, so a rerun must load the same ones. If they "
+                    "are random, pass `save_frozen=True`."
+                )
+            return None
+        manifest = checkpoint.manifest
+        others = weights.expect_pretrained(manifest.pretrained) if is_first else []
+        lines = [
+            f"the frozen `{name}` is not the one that the run began with, which it has not saved" for name in others[:1]
+        ]
+        how = self._comparison.compare(checkpoint, self.settings.strict, lines)
+        if (
+            manifest.position.fit == self._fit
+            and how.position.step
+            and manifest.readers != (readers := self._readers())
+        ):
             self.state.note(
                 f"The stream had up to {manifest.readers} readers and now has {readers}. If it is split among them, "
                 "the rest of this epoch may repeat some items and miss others."
             )
+        return how
 
     # A fit
 
     def fit(self, with_events: Callable[[Callable[[], None]], None], epochs: Callable[[], None]) -> None:
         if self.stopped:
             return
-        self._fits.append(description.describe(self.learn, self.learn._loaders, self.wd))
-        if len(self._fits) == 1:
-            self.learn._loaders.close()  # loader processes from before would not put SIGTERM off
-            self._checkpoint = self._on_first("looking for a checkpoint", self._find)
+        self._fit += 1
+        try:
+            if self._begin():
+                self._run(with_events, epochs)
+        finally:
+            if self.folder:
+                self.folder.lock.release()
+
+    def _begin(self) -> bool:
+        "Whether the fit is to be run, if only to load its result."
         with self.replica.phase("saving"):
-            self.state.weights.check_plain()
-            self.state.attributes.begin_fit()
-        if checkpoint := self._checkpoint:
-            self._compare(checkpoint)
-            if checkpoint.manifest.position.fit >= len(self._fits):
+            self.state.begin_fit()
+        try:
+            if not self._fit:
+                self.learn._loaders.close()  # loader processes from before would not put SIGTERM off
+                self.settings, self._name, self._checkpoint = self._on_first("looking for a checkpoint", self._find)
+            if how := self._on_first("comparing with the checkpoint", self._admit):
+                self._how = how
+            if (checkpoint := self._checkpoint) and checkpoint.manifest.position.fit > self._fit:
                 self._skip_fit(checkpoint)
-                return
-            if (position := checkpoint.manifest.position).is_over:
-                self._say(f"This fit is finished in {checkpoint.folder}. Its result is loaded, and nothing is trained.")
-            else:
-                self._say(f"Going on from {_in_words(position)}, in {checkpoint.folder}.")
-        if not (checkpoint and checkpoint.manifest.position.is_over and checkpoint.folder == self.settings.path):
-            self._on_first("a trial of the folder", lambda: self.folder.check_writable() if self.folder else None)
+                return False
+            if not (checkpoint and self._how.position.is_over and checkpoint.folder == self.settings.path):
+                self._on_first("locking the folder", lambda: self.folder.claim() if self.folder else None)
+        except (OSError, CheckpointError):
+            if self._own_weights:
+                self.state.weights.restore_model(self._own_weights, {}, dict)
+            self.is_refused = True
+            raise
+        self._own_weights = {}
+        if checkpoint and self._how.position.is_over:
+            self._say(f"This fit is finished in {checkpoint.folder}. Its result is loaded, and nothing is trained.")
+        elif checkpoint:
+            self._say(f"Going on from {_in_words(self._how.position)}, in {checkpoint.folder}.")
+        return True
+
+    def _run(self, with_events: Callable[[Callable[[], None]], None], epochs: Callable[[], None]) -> None:
+        learn = self.learn
+        lineage.record(learn, self._name, {})
         with sigterm.deferring() as self._has_sigterm:
             self._writer = Writer(self.folder) if self.folder else None
             try:
@@ -176,6 +238,7 @@ class Run:
                     failure = self._writer.finish() if self._writer else None
             if failure := self.replica.broadcast("the last checkpoint", failure):
                 raise OSError(f"The fit's last checkpoint was not saved, and the one before it is unchanged. {failure}")
+            lineage.record(learn, self._name, self._on_first("the fit's result", self._result))
             self.report(self.stopped)
             if self.stopped and self._saved:
                 why = "on SIGTERM" if self._has_sigterm() else f"after {time.monotonic() - self.began:.0f} s"
@@ -184,15 +247,23 @@ class Run:
                     "same cell again. If that folder is read-only by then, pass it as `read_from`."
                 )
 
+    def _result(self) -> lineage.Result:
+        self._comparison.follow(with_data=True)
+        weights = lineage.sample_weights(self.learn, self.state.weights.digest)
+        return lineage.Result(is_over=not self.stopped, weights=weights, changed=self._comparison.records[-1][CHANGED])
+
     def _skip_fit(self, checkpoint: Checkpoint) -> None:
         "The call's own code may use the model before the checkpoint's fit comes, so it gets the weights now."
-        self._say(f"Fit {len(self._fits)} of this call is finished in {checkpoint.folder}.")
-        if (
-            len(self._fits) == 1
-            and description.describe_model(self.learn).items() <= checkpoint.manifest.fits[-1].items()
-        ):
+        manifest = checkpoint.manifest
+        self._say(
+            f"Fit {self._fit + 1} of this call is finished in {checkpoint.folder}, which has the weights of fit "
+            f"{manifest.position.fit + 1}."
+        )
+        if not self._fit and outline.describe_model(self.learn).items() <= manifest.fits[-1].items():
             with self.replica.phase("saving"):
+                own = self.state.weights.on_host(lambda name: name not in manifest.pretrained)
                 self.state.restore_model(checkpoint)
+                self._own_weights = own
 
     def _epochs(self, epochs: Callable[[], None]) -> None:
         "All that is between `before_fit` and `after_fit`."
@@ -200,31 +271,32 @@ class Run:
         if checkpoint := self._checkpoint:
             self._resume(checkpoint)
         try:
-            if not (checkpoint and checkpoint.manifest.position.is_over):
+            if not (checkpoint and self._how.position.is_over):
                 epochs()
         except CancelFitException:
             if not self.stopped:
                 self._save(learn.epoch + 1, is_over=True)
             raise
         finally:
-            for cb in learn.cbs if self.stopped else ():
-                if isinstance(cb, SaveModelCallback):  # the fit is not over, so it has nothing to load or save
+            for key, cb in named_callbacks(learn).items():
+                has_no_model = checkpoint and self._how.position.is_over and key in self.state.without_best
+                if isinstance(cb, SaveModelCallback) and (self.stopped or has_no_model):  # it has nothing to load
                     cb.run = False
 
     def _resume(self, checkpoint: Checkpoint) -> None:
-        position, learn = checkpoint.manifest.position, self.learn
+        position, learn = self._how.position, self.learn
         self._first_epoch, learn.epoch = position.epoch, max(position.epoch - 1, 0)
         if bar := getattr(getattr(learn, "progress", None), "mbar", None):
             bar.update(0)
         with self.replica.phase("saving"):
-            self.state.restore_outputs(checkpoint)
+            self.state.restore_outputs(checkpoint, self._how)
             if not position.step:
                 self._load(checkpoint)
         if position.is_over and checkpoint.folder != self.settings.path:  # the next session may have only this folder
             self._save(position.epoch, is_over=True)
 
     def _load(self, checkpoint: Checkpoint) -> None:
-        self._generators, self._checkpoint = self.state.restore(checkpoint), None
+        self._generators, self._checkpoint = self.state.restore(checkpoint, self._how), None
         self._saved_at = time.monotonic()
 
     def epoch(self, run: Callable[[], None]) -> None:
@@ -236,7 +308,7 @@ class Run:
         run()
         if self._checkpoint:
             raise CheckpointError(
-                f"The checkpoint is at {_in_words(self._checkpoint.manifest.position)}, but a callback has cancelled "
+                f"The checkpoint is at {_in_words(self._how.position)}, but a callback has cancelled "
                 "that epoch's training. Make the same call to go on from it, without a later `start_epoch`."
             )
         is_over = learn.epoch + 1 == learn.n_epoch
@@ -248,7 +320,7 @@ class Run:
     def before_plan(self) -> int:
         first = 0
         if checkpoint := self._checkpoint:
-            first = checkpoint.manifest.position.step
+            first = self._how.position.step
             with self.replica.phase("saving"):
                 self._load(checkpoint)
         self._order = self.state.order.state()
@@ -301,10 +373,14 @@ class Run:
             metric.reset()
 
     def _save(self, epoch: int, step: int = 0, is_over: bool = False) -> None:
-        self._saved = Position(len(self._fits) - 1, epoch, step, is_over)
+        self._saved = Position(self._fit, epoch, step, is_over)
         with self.replica.phase("saving"):
-            items = description.items_digest(self.learn.dls.train)
-            manifest = Manifest(self._saved, list(self._fits), items, self._readers())
+            self.learn._xla_step.replayer.write_back()
+            self.replica.sync()  # before core 0 reads anything alone
+            if self.folder:
+                self._comparison.follow()
+            outlines, records = list(self._comparison.outlines), list(self._comparison.records)
+            manifest = Manifest(self._saved, self._name, outlines, records, readers=self._readers())
             contents = self.state.capture(manifest, self._order if step else self.state.order.state(), self.folder)
             if self._writer and contents:
                 self._writer.submit(contents)

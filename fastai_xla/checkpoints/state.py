@@ -1,5 +1,7 @@
 """All that a fit has come to, gathered from the cores and dealt out again.
 
+Gather all that a fit has come to from the cores, and deal it out to them again.
+
 Core 0 has the weights, the optimizer and the gradients for all. But in the middle of an epoch each core has things of its
 own: random generators, BatchNorm's statistics, a language model's hidden state, a callback's count. A checkpoint holds
 core 0's, and of the other cores' whatever differs.
@@ -24,7 +26,10 @@ from fastai.learner import Learner
 
 from fastai_xla.checkpoints import outputs, plain
 from fastai_xla.checkpoints.attributes import LAYERS, Attributes
+from fastai_xla.checkpoints.comparison import Adjustments
 from fastai_xla.checkpoints.folder import FROZEN, Checkpoint, CheckpointError, Contents, Folder, Manifest
+from fastai_xla.checkpoints.history import History
+from fastai_xla.checkpoints.identity.datasets import has_drawn_statistics, transforms_of
 from fastai_xla.checkpoints.order import Order
 from fastai_xla.checkpoints.plain import Encoded
 from fastai_xla.checkpoints.weights import Weights, load
@@ -44,6 +49,18 @@ class State:
         self.attributes, self.weights = Attributes(learn, self.replica), Weights(self.step)
         self.order = Order(learn, learn._loaders)
         self._unwritten: dict[str, torch.Tensor] = {}  # frozen weights that are on their way to the disk
+        self._best_names: dict[object, str] = {}
+        self.without_best: list[str] = []  # the keys of each `SaveModelCallback` that a checkpoint has no model for
+
+    def begin_fit(self) -> None:
+        self.weights.check_plain()
+        self.attributes.begin_fit()
+        self.history = History(self.learn, self.replica.fetch)
+
+    def _normalizers(self) -> list[Any]:
+        "Those that a rerun sets up with other statistics, from another random batch."
+        found = {id(t): t for dl in self.learn.dls.loaders for _, t in transforms_of(dl) if has_drawn_statistics(t)}
+        return list(found.values())
 
     def note(self, text: str) -> None:
         "Tell the user now, and in the report."
@@ -63,28 +80,31 @@ class State:
         return [own, *replica.exchange("a checkpoint", differing)[1:]]
 
     def capture(self, manifest: Manifest, order: Encoded, folder: Folder | None) -> Contents | None:
-        "The checkpoint, on the core that has the `folder` to write it to."
-        weights = self.weights
-        self.step.replayer.write_back()
-        self.replica.sync()
-        by_core = self._by_core()
+        "The checkpoint, on the core that has the `folder` to write it to. The device must be in sync."
+        weights, by_core = self.weights, self._by_core()
         for name, kind in self.attributes.not_plain.items():
             self.note(
                 f"`XLAResume` does not save `{name}`, which holds a {kind}. Keep plain data there if it is state."
             )
         if not folder:
             return None
+        manifest.pretrained = weights.unchanged(weights.pretrained)
         if folder.has_frozen:
             self._unwritten = {}
         elif not self._unwritten:
-            self._unwritten = weights.frozen()
-        manifest.frozen = weights.unchanged()
-        if not manifest.frozen and not self._unwritten:
+            self._unwritten = weights.frozen(without=manifest.pretrained)
+        manifest.frozen = weights.unchanged(weights.set_aside)
+        if not (manifest.frozen or manifest.pretrained or self._unwritten):
             weights.set_aside = {}  # the file is about to go
-        state = plain.fetched({"gradients": weights.gradients(), "order": order}, self.replica.fetch)
-        rest = {**state, "cores": by_core, "logs": outputs.read_logs(self.learn)}
+        statistics = plain.encode([(t.mean, t.std) for t in self._normalizers()])
+        state = {"gradients": weights.gradients(), "order": order, "statistics": statistics}
         return Contents(
-            manifest, weights.for_file(manifest.frozen), rest, self._unwritten, outputs.open_best(self.learn)
+            manifest,
+            weights.for_file(manifest.frozen | manifest.pretrained),
+            {**plain.fetched(state, self.replica.fetch), "cores": by_core, "logs": outputs.read_logs(self.learn)},
+            self._unwritten,
+            outputs.open_best(self.learn, manifest.pretrained, self._best_names),
+            self.history.records(),
         )
 
     def _read(self, checkpoint: Checkpoint, name: str) -> Any:
@@ -103,35 +123,81 @@ class State:
 
     def restore_model(self, checkpoint: Checkpoint) -> dict[str, Any]:
         "Load the weights alone. Returns the optimizer's state."
-        saved = self._read(checkpoint, checkpoint.manifest.weights)
+        saved, manifest = self._read(checkpoint, checkpoint.manifest.weights), checkpoint.manifest
         self.step.replayer.write_back()
-        self.weights.restore_model(
+        absent = self.weights.restore_model(
             saved["model"],
-            checkpoint.manifest.frozen,
+            manifest.frozen,
             lambda: self._read(checkpoint, FROZEN) if FROZEN in checkpoint.paths else {},
         )
+        if anew := [name for name in absent if name not in manifest.pretrained]:
+            more = f" and {len(anew) - 1} more" * (len(anew) > 1)
+            self.note(
+                f"The checkpoint has no weights that fit `{anew[0]}`{more}, so those stay as this learner has them."
+            )
         return saved["opt"]  # type: ignore[no-any-return]
 
-    def restore_outputs(self, checkpoint: Checkpoint) -> None:
+    def _restore_best(self, checkpoint: Checkpoint, how: Adjustments) -> list[str]:
+        manifest = checkpoint.manifest
+        without, lost = outputs.restore_best(
+            self.learn, checkpoint, how.anew, lambda: self.weights.on_host(manifest.pretrained.__contains__)
+        )
+        for key in lost:
+            result = (
+                "The result is the last epoch's model"
+                if how.position.is_over
+                else "The best is chosen from the epochs to come"
+            )
+            self.note(
+                f"{checkpoint.folder / manifest.best[key]} is damaged or missing, so the best model so far is lost. "
+                f"{result}."
+            )
+        return without
+
+    def restore_outputs(self, checkpoint: Checkpoint, how: Adjustments) -> None:
         "Put the callbacks' files back, and the attributes that an epoch's first events may read."
-        state = self._read(checkpoint, checkpoint.manifest.state)
+        state, manifest, without = self._read(checkpoint, checkpoint.manifest.state), checkpoint.manifest, []
         if not self.replica.ordinal:
             outputs.restore_logs(self.learn, state["logs"])
-            outputs.restore_best(self.learn, checkpoint)
-        if checkpoint.manifest.position.step:
+            without = self._restore_best(checkpoint, how)
+        self.without_best = self.replica.broadcast("the best models", without)
+        how.anew += tuple(f"{key}/" for key in self.without_best)
+        if manifest.steps in manifest.files and manifest.steps not in checkpoint.paths:
+            self.note(
+                f"{checkpoint.folder / manifest.steps} is damaged or missing, so the recorder lacks the losses and the "
+                "rates of the steps so far."
+            )
+        self.history.restore(checkpoint.history)
+        saved = plain.decode(state["statistics"]) if "statistics" in state else ()
+        for transform, statistics in zip(self._normalizers(), saved, strict=False):
+            for own, value in zip((transform.mean, transform.std), statistics, strict=True):
+                own.copy_(value if value.shape == own.shape else own)
+        if how.position.step:
             own = self._own(checkpoint, state["cores"])
-            self.attributes.restore({key: own[key] for key in own if key != GENERATORS and not key.startswith(LAYERS)})
+            self.attributes.restore(
+                {key: own[key] for key in own if not key.startswith((GENERATORS, LAYERS, *how.anew))}
+            )
 
-    def restore(self, checkpoint: Checkpoint) -> seeds.RandomState | None:
+    def restore(self, checkpoint: Checkpoint, how: Adjustments) -> seeds.RandomState | None:
         "Load all but the callbacks' files. Returns the generators that this core had, if the cores are as many."
-        state, replica = self._read(checkpoint, checkpoint.manifest.state), self.replica
-        self.weights.restore_optimizer(self.restore_model(checkpoint), state["gradients"])
+        state, replica, learn = self._read(checkpoint, checkpoint.manifest.state), self.replica, self.learn
+        optimizer = self.restore_model(checkpoint)
+        if how.optimizer:
+            self.weights.restore_optimizer(optimizer, how.hypers if how.is_changed else None)
+            self.weights.restore_gradients(state["gradients"], how.freezing)
+        else:
+            self.note("The optimizer's state does not fit this optimizer and these weights, so it starts anew.")
+        self.step.placement.to_device()
         by_core = state["cores"]
         own = self._own(checkpoint, by_core)
         generators = own.pop(GENERATORS)
-        if missing := self.attributes.restore(own):
+        missing = self.attributes.restore({key: value for key, value in own.items() if not key.startswith(how.anew)})
+        if missing and not how.is_changed:
             self.note(f"The checkpoint has state for `{'`, `'.join(missing)}`, which this fit does not have.")
-        self.order.restore(state["order"])
+        if how.steps and how.position.step:  # the schedule may be of another length
+            learn.pct_train = (how.position.epoch + how.position.step / how.steps) / learn.n_epoch
+        if how.order:
+            self.order.restore(state["order"])
         replica.sync()
         replica.exchange("the end of loading", None)  # before core 0 moves the files
         return plain.decode(generators) if len(by_core) == replica.cores else None

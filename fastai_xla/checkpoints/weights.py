@@ -1,8 +1,13 @@
 """The weights, the optimizer and the gradients, to the host and back.
 
+Bring the weights, the optimizer and the gradients to the host for a checkpoint, and load them again.
+
 The weights and the optimizer are saved as fastai's `save_model` lays them out. Weights that are not trained are set aside
 the first time that there are any, and left out of every checkpoint for as long as they stay as they were. `requires_grad`
 does not prove that, so each is compared by its hash, unless the device shows that nothing has written to it.
+
+Large frozen weights that the learner came with are not saved at all, since the cell that builds it loads them anyway. The
+checkpoint has their digests. A weight that has been trained, as its gradient or its optimizer state shows, is always saved.
 
 Gradients are saved because `GradientAccumulation` keeps them from step to step. Every core has the same ones, since they
 are averaged at each step."""
@@ -12,8 +17,10 @@ are averaged at each step."""
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/checkpoints/weights.ipynb #600a2897
-from collections.abc import Callable
+# %% ../../nbs/checkpoints/weights.ipynb #b4c3cfee
+import pickle
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -23,29 +30,46 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from fastai_xla.checkpoints import plain
-from fastai_xla.checkpoints.folder import CheckpointError
+from fastai_xla.checkpoints.folder import Checkpoint, CheckpointError
 from fastai_xla.train.step import Step
 from fastai_xla.util import trees
 from fastai_xla.workers.transfer.weights import identity_of
 
-# %% ../../nbs/checkpoints/weights.ipynb #d24241c6
+# %% ../../nbs/checkpoints/weights.ipynb #946f254d
+LARGE, SMALL = 2**27, 2**20  # bytes: of all the frozen weights that are worth leaving out, and of one that is not
+FLAGS = ("do_wd", "force_train")  # the settings that fastai keeps in its optimizers' state
+
+
+def digest_weight(t: Tensor) -> str:
+    "Of a tensor on the CPU."
+    return plain.digest(("", [plain.own_copy(t, False)]))
+
+
+def saved_hypers(checkpoint: Checkpoint) -> list[dict[str, Any]]:
+    "Those of each parameter group, if the optimizer is one of fastai's. No weight is read."
+    with suppress(pickle.UnpicklingError), torch.serialization.safe_globals([L]):  # loading it will say why
+        saved = torch.load(checkpoint.paths[checkpoint.manifest.weights], "meta", weights_only=True)
+        return list(saved["opt"].get("hypers", ()))
+    return []
+
+
 def load(file: BinaryIO) -> Any:
     "What `torch.save` wrote, if that is plain data. fastai keeps hyperparameters in an `L`."
     with file, torch.serialization.safe_globals([L]):
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _loadable(value: object, tensor: Callable[[Tensor], Tensor]) -> object:
+def loadable(value: object, tensor: Callable[[Tensor], Tensor]) -> object:
     "A copy of a `state_dict` that `load` accepts."
     if isinstance(value, Tensor):
         return tensor(value)
     if isinstance(value, np.generic | np.ndarray):
         return value.tolist()
     if isinstance(value, dict):
-        return {key: _loadable(child, tensor) for key, child in value.items()}
+        return {key: loadable(child, tensor) for key, child in value.items()}
     if isinstance(value, list | tuple | L):
         kind = next(kind for kind in (list, tuple, L) if isinstance(value, kind))
-        return kind([_loadable(child, tensor) for child in value])
+        return kind([loadable(child, tensor) for child in value])
     if type(value) in plain.ATOMS or isinstance(value, torch.dtype | torch.device):
         return value
     raise TypeError(
@@ -60,6 +84,7 @@ class Weights:
     def __init__(self, step: Step) -> None:
         self.step, self.learn, self.replica = step, step.learn, step.replica
         self.set_aside: dict[str, str] = {}  # the digests of those in `frozen.pth`, by name
+        self.pretrained: dict[str, str] = {}  # and of those that are in no file
         self._digests: dict[str, tuple[object, str]] = {}  # with the device's value that each is of
 
     def _state(self) -> dict[str, Any]:
@@ -69,10 +94,10 @@ class Weights:
         optimized = [p for group in self.learn.opt.param_lists for p in group]
         return list({id(p): p for p in (*self.learn.model.parameters(), *optimized)}.values())
 
-    def _digest(self, name: str, t: Tensor) -> str:
+    def digest(self, name: str, t: Tensor) -> str:
         identity = identity_of(t, self.replica.graphs)
         if identity is None or self._digests.get(name, (None,))[0] != identity:
-            self._digests[name] = identity, plain.digest(("", [plain.own_copy(self.replica.fetch(t), False)]))
+            self._digests[name] = identity, digest_weight(self.replica.fetch(t))
         return self._digests[name][1]
 
     def _on_host(self, state: object) -> Any:
@@ -80,26 +105,52 @@ class Weights:
         tensors = list({id(t): t for t in trees.tensors(state)}.values())
         found = zip(tensors, self.replica.fetch(tensors), strict=True)
         copies = {id(t): plain.own_copy(value, t.is_cpu) for t, value in found}
-        return _loadable(state, lambda t: copies[id(t)])
+        return loadable(state, lambda t: copies[id(t)])
 
     def check_plain(self) -> None:
-        _loadable([self._state(), self.learn.opt.state_dict()], lambda t: t)
+        loadable([self._state(), self.learn.opt.state_dict()], lambda t: t)
 
-    def frozen(self) -> dict[str, Tensor]:
+    def _frozen(self) -> dict[str, Tensor]:
+        return {n: t for n, t in self._state().items() if isinstance(t, torch.nn.Parameter) and not t.requires_grad}
+
+    def choose_pretrained(self) -> int:
+        "Decide which weights the run will not save. Returns their bytes."
+        zeroed, opt = self.step.placement.zeroed, self.learn.opt
+        states = [vars(part).get("state", {}) for part in (opt, vars(opt).get("opt", opt))]
+        found = {
+            name: t
+            for name, t in self._frozen().items()
+            if t.nbytes >= SMALL and t.grad is None and id(t) not in zeroed
+            if not trees.tensors([state.get(t) for state in states])
+        }
+        if (size := sum({id(t): t.nbytes for t in found.values()}.values())) < LARGE:
+            return 0
+        self.pretrained = {name: self.digest(name, t) for name, t in found.items()}
+        return size
+
+    def expect_pretrained(self, digests: dict[str, str]) -> list[str]:
+        "Go on with a run that has not saved these weights. Returns the names of those that this learner does not have."
+        state = self._state()
+        self.pretrained = {name: self.digest(name, state[name]) for name in digests if name in state}
+        return [name for name, digest in self.pretrained.items() if digest != digests[name]]
+
+    def on_host(self, is_wanted: Callable[[str], bool]) -> dict[str, Any]:
+        return self._on_host({name: t for name, t in self._state().items() if is_wanted(name)})  # type: ignore[no-any-return]
+
+    def frozen(self, without: Collection[str]) -> dict[str, Tensor]:
         "Set aside the weights that are not trained now, and return them."
-        found = {n: t for n, t in self._state().items() if isinstance(t, torch.nn.Parameter) and not t.requires_grad}
+        found = {name: t for name, t in self._frozen().items() if name not in without}
         values: dict[str, Tensor] = self._on_host(found)
-        self.set_aside = {name: plain.digest(("", [value])) for name, value in values.items()}
+        self.set_aside = {name: digest_weight(value) for name, value in values.items()}
         self._digests |= {n: (identity_of(t, self.replica.graphs), self.set_aside[n]) for n, t in found.items()}
         return values
 
-    def unchanged(self) -> dict[str, str]:
-        "Those of `set_aside` that still hold."
-        state = self._state()
-        still = [name for name in self.set_aside if name in state and not state[name].requires_grad]
-        return {name: self.set_aside[name] for name in still if self._digest(name, state[name]) == self.set_aside[name]}
+    def unchanged(self, digests: dict[str, str]) -> dict[str, str]:
+        "Those of `digests` whose weights are still frozen, and still have them."
+        frozen = self._frozen()
+        return {name: old for name, old in digests.items() if name in frozen and self.digest(name, frozen[name]) == old}
 
-    def for_file(self, without: dict[str, str]) -> dict[str, object]:
+    def for_file(self, without: Collection[str]) -> dict[str, object]:
         state = self._state()
         kept = {name: t for name, t in state.items() if name not in without}
         found: dict[str, Any] = self._on_host({"model": kept, "opt": self.learn.opt.state_dict()})
@@ -113,28 +164,52 @@ class Weights:
         zeroed = self.step.placement.zeroed
         return plain.encode([(p.requires_grad, id(p) in zeroed, p.grad) for p in self._parameters()])
 
-    def restore_model(self, saved: dict[str, Any], frozen: dict[str, str], read: Callable[[], dict[str, Any]]) -> None:
-        "Load `saved`, and `read` those of the `frozen` weights that the learner does not have already."
+    def restore_model(
+        self, saved: dict[str, Any], frozen: dict[str, str], read: Callable[[], dict[str, Any]]
+    ) -> list[str]:
+        """Load `saved`, and `read` those of the `frozen` weights that the learner does not have already.
+
+        Returns the names of the parameters that neither has in their present shape.
+        """
         state = self._state()
-        if differing := [name for name, digest in frozen.items() if self._digest(name, state[name]) != digest]:
+        if differing := [n for n, digest in frozen.items() if n in state and self.digest(n, state[n]) != digest]:
             values = read()
-            if not all(name in values and plain.digest(("", [values[name]])) == frozen[name] for name in differing):
+            if not all(name in values and digest_weight(values[name]) == frozen[name] for name in differing):
                 raise CheckpointError(
                     f"The checkpoint's `frozen.pth` is damaged or missing, and this learner's `{differing[0]}` is not "
                     "the one that it held. Restore the file, or build the learner from the same pretrained weights."
                 )
             saved.update({name: values[name] for name in differing})
+        misfits = [
+            n for n, t in state.items() if isinstance(t, Tensor) and getattr(saved.get(n), "shape", t.shape) != t.shape
+        ]
+        for name in misfits:
+            del saved[name]
         with self.step.placement.loading():
             get_model(self.learn.model).load_state_dict(saved, strict=False)
+        known = {*saved, *frozen.keys() - misfits}
+        return [name for name, t in state.items() if isinstance(t, torch.nn.Parameter) and name not in known]
 
-    def restore_optimizer(self, saved: dict[str, Any], gradients: plain.Encoded) -> None:
+    def restore_optimizer(self, saved: dict[str, Any], hypers: Collection[str] | None) -> None:
+        "Unless `hypers` is `None`, the settings have changed: those named stay as they are, and so do the `FLAGS`."
+        opt = self.learn.opt
+        kept = {name: [group[name] for group in opt.hypers] for name in hypers or () if name in opt.hypers[0]}
+        flags = [{key: state[key] for key in FLAGS if key in state} for _, _, state, _ in opt.all_params()]
+        with self.step.placement.loading():
+            opt.load_state_dict(saved)
+        for name, values in kept.items():
+            opt.set_hyper(name, values)
+        for (_, _, state, _), own in zip(opt.all_params() if hypers is not None else (), flags, strict=False):
+            for key in FLAGS:
+                state.pop(key, None)
+            state.update(own)
+
+    def restore_gradients(self, gradients: plain.Encoded, freezing: bool) -> None:
         placement = self.step.placement
-        with placement.loading():
-            self.learn.opt.load_state_dict(saved)
         for p, (trained, zeroed, grad) in zip(
             self._parameters(), plain.decode(gradients, self.replica.upload), strict=True
         ):
-            p.requires_grad_(trained)
-            p.grad = grad
-            (placement.zeroed.add if zeroed else placement.zeroed.discard)(id(p))
-        placement.to_device()
+            if freezing or trained == p.requires_grad:
+                p.requires_grad_(trained)
+                p.grad = grad
+                (placement.zeroed.add if zeroed else placement.zeroed.discard)(id(p))

@@ -48,14 +48,9 @@ class FitGroup:
 
     is_open: bool = False
     fits_under_way: int = 0  # a callback may start a fit inside another
-    began: float | None = None  # the `time.monotonic()` from which `stop_after` counts, if not from the first fit
     wd: object = None  # as given to the latest fit
     keeper: Keeper | None = None  # of the innermost fit under way
     runs: dict[object, object] = field(default_factory=dict)  # what keepers pass on from one fit to the next
-
-
-class FitRefused(ValueError):
-    "A `Keeper` has declined to begin a fit. Every core raises this, before `before_fit`, so the workers can serve on."
 
 
 class KeepingCallback(Callback):

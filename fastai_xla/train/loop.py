@@ -14,7 +14,7 @@ import functools
 import io
 import random
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, BinaryIO
@@ -41,6 +41,7 @@ from fastai_xla.train.keeping import FitGroup, KeepingCallback
 from fastai_xla.train.lengths import find_padder
 from fastai_xla.train.passes import Pass, Share
 from fastai_xla.train.step import Step, own_method
+from fastai_xla.util import files
 from fastai_xla.util.files import replacing
 from fastai_xla.util.meetings import FAILURE, CoreFailed
 from fastai_xla.util.mixins import add_mixin, remove_mixin
@@ -231,7 +232,8 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
         if replica.rank == 0:
             with replica.phase("saving"):
                 try:
-                    data = source.read_bytes() if isinstance(source, Path) else source.read()
+                    with files.access.open(source) if isinstance(source, Path) else nullcontext(source) as opened:
+                        data = opened.read()
                 except OSError as error:
                     data = error
         data = replica.broadcast("`load`", data)

@@ -8,26 +8,10 @@ import signal
 from collections import deque
 
 import process_layout
-from helpers import *
+from sessions import *
 from torch.utils.data import IterableDataset
 
 from fastai_xla.checkpoints import folder, plain
-
-RUN = Path("models/run")
-
-
-class StopAt(Callback):
-    "Makes the time run out once these `(epoch, steps)` are done, in fits of `n_epoch` epochs."
-
-    run_valid = False
-
-    def __init__(self, epoch=None, steps=None, n_epoch=None):
-        self.place = epoch, steps
-        self.of = n_epoch
-
-    def after_loss(self):
-        if (self.epoch, self.iter + 1) == self.place and self.of in (None, self.n_epoch):
-            self.learn._xla_call.keeper.began -= 1e9
 
 
 class Seen(Callback):
@@ -43,27 +27,6 @@ class Seen(Callback):
 
     def after_loss(self):
         self.targets.append(int(self.y.sum()))
-
-
-def noisy():
-    return mlp(nn.BatchNorm1d(16), nn.Dropout(0.3))
-
-
-def halves(model):
-    return [params(model[0]), params(model[1:])]
-
-
-def position(path=RUN):
-    return tuple(vars(folder.newest([path])[0].manifest.position).values())
-
-
-def files(path):
-    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
-
-
-def assert_same_run(learn, whole, atol=1e-6):
-    assert_same_training(learn, whole, atol)
-    assert_close(learn.opt.state_dict()["state"], whole.opt.state_dict()["state"], rtol=0, atol=atol)
 
 
 def in_sessions(cores, make, fit, stops, cbs=list):
@@ -286,18 +249,6 @@ def test_frozen_weights_are_written_once(cores):
     assert_same_run(fit(0, XLAResume("run")), whole)  # this learner has them already
 
 
-def failure(learn, cores, *args, **kwargs):
-    "The error of a fit, caught on the cores so that the workers stay warm."
-
-    def fit(learn):
-        try:
-            learn.fit_one_cycle(*args, **kwargs)
-        except (ValueError, OSError) as error:
-            return str(error)
-
-    return learn.xla_run(fit, num_cores=cores)
-
-
 def test_refusals_leave_everything_untouched(cores):
     learner(cores).xla_fit_one_cycle(2, cbs=[XLAResume("run", stop_after=0), CSVLogger()], num_cores=cores)
     Path("file").touch()
@@ -337,8 +288,8 @@ def test_damage_and_code_in_a_checkpoint(cores, capsys):
     path.write_text(json.dumps(content))
     assert "could run code" in failure(learner(cores), cores, 2, cbs=XLAResume("run"))
     assert not Path("ran").exists()
-    path.write_text(json.dumps(content | {"format": 2}))
-    with pytest.raises(ValueError, match="has format 2"):
+    path.write_text(json.dumps(content | {"format": 3}))
+    with pytest.raises(ValueError, match="has format 3"):
         folder.newest([RUN])
 
 
@@ -403,7 +354,7 @@ def test_a_failed_write_is_told_and_the_last_one_is_an_error(cores, capsys):
 
 
 def contents(epoch, size=1):
-    manifest = folder.Manifest(folder.Position(0, epoch), [], "", 0, frozen={"weight": ""})
+    manifest = folder.Manifest(folder.Position(0, epoch), frozen={"weight": ""})
     return folder.Contents(manifest, torch.zeros(size), {}, torch.ones(1))
 
 
@@ -429,7 +380,7 @@ def test_an_end_between_any_two_file_operations(operations, monkeypatch):
     found, damaged = folder.newest([RUN])
     assert found.manifest.position.epoch in (2, 3) and not damaged
     folder.Folder(RUN, found).write(contents(4))
-    assert position()[1] == 4 and len(RUN.ls()) == 7
+    assert position()[1] == 4 and len(RUN.ls()) == 8
 
 
 def test_a_full_disk():

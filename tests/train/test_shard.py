@@ -335,7 +335,7 @@ def test_images_with_augmentation_at_test_time():
 
 
 def test_a_stopped_fit_goes_on_split():
-    from test_resume import StopAt, assert_same_run
+    from sessions import StopAt, assert_same_run
 
     whole = odd(CORES)
     whole.xla_fit_one_cycle(2, **ON_CORES)
