@@ -1,8 +1,9 @@
 """Find out whether a learner compiles and fits on a TPU, on a machine that has none.
 
-`learn.xla_check()` traces the training and validation steps that `xla_fit` would take, all-reduce included, and
-hands them to the TPU's own compiler. It works on a copy of the learner in another process, contacts no network, and
-leaves a TPU and its workers alone. It needs libtpu, which the `check` extra installs.
+`learn.xla_check()` traces the training and validation steps that `xla_fit` would take, on the engine that it would choose,
+and hands them to the TPU's own compiler. That is in libtpu, which the `check` extra installs. Without it the figures are
+XLA:CPU's, and the result says that they are an estimate. The check works on a copy of the learner in another process, contacts
+no network, and leaves a TPU and its workers alone.
 
 A chip's memory holds more than one graph's arguments, results and scratch space. The figure also counts the tensors
 that the graph does not use, such as the optimizer's state during validation, and the batches that are moved to the
@@ -23,12 +24,14 @@ from fastai.learner import Learner
 from fastcore.basics import patch
 
 from fastai_xla.data import sources
-from fastai_xla.install import check_install
+from fastai_xla.install import check_install, pip_command, versions
 from fastai_xla.options import Options, as_callbacks
 from fastai_xla.preflight.client import TracingProcess
-from fastai_xla.preflight.compiler import Target, compile_for, libtpu_path, target
+from fastai_xla.preflight.compiler import Compiled, Target, compile_for, has_libtpu, target
+from fastai_xla.preflight.programs import TracedSteps
 from fastai_xla.report import Table, split_fallbacks, with_source
 from fastai_xla.tpu import hardware, variables
+from fastai_xla.train import engine
 from fastai_xla.train.loop import OnXLA
 from fastai_xla.util.memory import size as in_bytes
 from fastai_xla.workers.progress import warn
@@ -36,6 +39,15 @@ from fastai_xla.workers.progress import warn
 # %% ../nbs/check.ipynb #5b209cf1
 # 1 to 8, multiples of 8 up to 128, then eight sizes for each doubling up to 65,536.
 SIZES = [*range(1, 8), *range(8, 64, 8), *(m << k for k in range(3, 13) for m in range(8, 16)), 2**16]
+ESTIMATE = (
+    "libtpu is not installed, so these are XLA:CPU's figures. It computes bfloat16 in float32, and a TPU pads tensors "
+    "and can trade time for memory. For the TPU compiler's own figures: {}"
+)
+
+
+@engine.on_any_engine
+def _fit() -> None:
+    "Stands for `xla_fit` in the choice of an engine."
 
 # %% ../nbs/check.ipynb #cbce8f54
 @dataclass(frozen=True, repr=False)
@@ -54,9 +66,13 @@ class XLACheck(Table):
     reads: list[str]  # Blocking reads in a step, with their lines
     largest_bs: int | None = None  # With `find_bs`, the largest `bs` that fits, or 0 if none does
     notes: list[str] = field(default_factory=list)  # Where XLA:CPU, which traced the steps, differs from a TPU
+    is_estimate: bool = False  # The figures are XLA:CPU's, because libtpu is not installed
+    engine: str = ""  # How the cores would work together, and why
 
     def _rows(self) -> list[tuple[str, list[str]]]:
-        verdict = ("yes" if self.fits else "no") + (f", at `bs={self.bs}` on each core" if self.bs else "")
+        verdict = ("probably" if self.fits else "probably not") if self.is_estimate else "yes" if self.fits else "no"
+        verdict += f", at `bs={self.bs}` on each core" if self.bs else ""
+        compiler = "an estimate: not compiled for it" if self.is_estimate else "compiled for it, not run"
         memory = (
             f"{'at least ' * (self.flops is None)}{in_bytes(self.memory)} of {in_bytes(self.capacity)} on each chip"
         )
@@ -64,27 +80,39 @@ class XLACheck(Table):
         unknown = self.notes and not (self.fallbacks or self.reads)
         traced = "not known: XLA:CPU has to trace this step (see the notes)" if unknown else "no: every step is traced"
         rows = [
-            ("TPU", [f"{self.tpu} (compiled for it, not run)"]),
+            ("TPU", [f"{self.tpu} ({compiler})"]),
+            ("Engine", [self.engine] if self.engine else []),
             ("Fits", [verdict]),
-            ("Memory", [f"{memory} ({self.memory / self.capacity:.0%})"]),
+            ("Memory", [f"{'about ' * self.is_estimate}{memory} ({self.memory / self.capacity:.0%})"]),
             ("Largest bs", [] if self.largest_bs is None else [largest]),
             ("Operations", [] if self.flops is None else [f"{self.flops:.3g} in a training step on each chip"]),
             ("Compile time", [f"{self.compile_seconds:.1f} s on this machine"]),
             ("Replay", ["yes" if self.replayed else traced]),
             ("CPU fallbacks", self.fallbacks or ["none"]),
             ("Blocking reads", self.reads or ["none"]),
+            ("Estimate", [ESTIMATE.format(pip_command(versions(), tpu=True))] if self.is_estimate else []),
             ("Notes", self.notes),
         ]
         return [(name, lines) for name, lines in rows if lines]
 
-# %% ../nbs/check.ipynb #db9e09c0
+# %% ../nbs/check.ipynb #05227626
+def _compiled(trace: TracedSteps, tpu: Target, estimates: bool) -> dict[str, Compiled]:
+    "By each program's text."
+    programs = {program.text: program.estimate for programs in trace.programs.values() for program in programs}
+    if estimates:
+        return {
+            text: Compiled(e.memory <= tpu.capacity, e.memory, e.flops, e.seconds) for text, e in programs.items() if e
+        }
+    results = compile_for(tpu, [text.encode() for text in programs], spmd=trace.partitions > 1)
+    return dict(zip(programs, results, strict=True))
+
+
 def measure(process: TracingProcess, tpu: Target, bs: int | None, scale: Fraction = Fraction(1)) -> XLACheck:
     "Trace the learner that `process` has, with `scale` times its batch size `bs`, and compile its steps for `tpu`."
-    trace = process.trace(scale)
+    trace = process.trace(scale, estimates := not has_libtpu())
     if "training" not in trace.programs:
         raise RuntimeError("There is no training step to check: a callback cancelled it. Remove that callback first.")
-    texts = list(dict.fromkeys(program.text for programs in trace.programs.values() for program in programs))
-    compiled = dict(zip(texts, compile_for(tpu, [text.encode() for text in texts]), strict=True))
+    compiled = _compiled(trace, tpu, estimates)
     memory = max(
         compiled[program.text].memory + program.beside + trace.queued[phase]
         for phase, programs in trace.programs.items()
@@ -104,6 +132,7 @@ def measure(process: TracingProcess, tpu: Target, bs: int | None, scale: Fractio
         fallbacks,
         list(map(with_source, trace.reads)),
         notes=notes,
+        is_estimate=estimates,
     )
 
 # %% ../nbs/check.ipynb #16d43e08
@@ -139,34 +168,39 @@ def xla_check(
     *,
     find_bs: bool = False,  # Also find the largest `bs` that fits, which takes several more compiles
     cbs: Callback | list[Callback] | None = None,  # Callbacks that you will pass to `xla_fit`
+    spmd: bool | None = None,  # As for `xla_fit`
     sync_bn: bool = True,  # As for `xla_fit`
     replay: bool = True,  # As for `xla_fit`
     fast_images: bool = True,  # As for `xla_fit`
     steps_per_epoch: int | None = None,  # As for `xla_fit`
-    shard: bool = False,  # `True` is refused on a TPU with several cores: only a whole model can be checked
+    shard: bool = False,  # As for `xla_fit`. The model may be on the `meta` device
 ) -> XLACheck:
     "Compile this learner's training and validation steps for `tpu`, without running them and without a TPU."
     chip, bs = target(tpu), sources.batch_size(self.dls.train)
     if isinstance(self, OnXLA):
         raise RuntimeError("This learner is on XLA, after `to_xla` or inside `xla_run`. Call `from_xla()` first.")
-    if Options(shard=shard).shard and chip.cores > 1:
-        raise NotImplementedError(
-            "xla_check cannot compile a sharded step, so it has no figure for `shard=True`. Leave that out to check "
-            "the whole model on each chip, or try one step on the TPU, with `shard=True` and `steps_per_epoch=1`."
-        )
     callbacks = as_callbacks(cbs, "cbs")
     options = Options(
-        chip.cores, sync_bn=sync_bn, replay=replay, fast_images=fast_images, steps_per_epoch=steps_per_epoch
+        chip.cores,
+        sync_bn=sync_bn,
+        replay=replay,
+        fast_images=fast_images,
+        steps_per_epoch=steps_per_epoch,
+        shard=shard,
+        spmd=spmd,
     )
+    host = hardware.Hardware("TPU", chip.name, local_cores=chip.cores, hosts=1)
+    chosen = engine.choose(self, _fit, callbacks, options, host, chip.cores)
+    if chosen.spmd and not sources.can_widen(self.dls.train):
+        sources.widen_stream(sources.source_of(self.dls.train), chip.cores)  # which refuses, as the run would
     if find_bs and not bs:
         raise ValueError("`find_bs` needs a training loader with a batch size, and this one has none. Leave it out.")
     check_install(hardware.CPU)
-    libtpu_path()  # say that it is missing before the wait for a trace
     for text in variables.ignored_settings():
         warn(text)
-    with TracingProcess() as process:
-        process.load(self, callbacks, options)
-        result = measure(process, chip, bs)
+    with TracingProcess(chip.cores if chosen.spmd else 1) as process:
+        process.load(self, callbacks, chosen.options)
+        result = replace(measure(process, chip, bs), engine=str(chosen))
         if not (find_bs and bs):
             return result
 

@@ -176,10 +176,17 @@ def _topology(plugin: _Plugin, tpu: Target) -> int:
     ]
 
 
-def _compile(plugin: _Plugin, topology: int, tpu: Target, program: bytes) -> Compiled:
+def _options(tpu: Target, spmd: bool) -> bytes:
+    "A `CompileOptionsProto` with the `executable_build_options` (3) that torch_xla sets."
+    # num_replicas (4), num_partitions (5), use_spmd_partitioning (6), allow_spmd_sharding_propagation_to_output (12)
+    fields = {4: 1, 5: tpu.cores, 6: True, 12: True} if spmd else {4: tpu.cores, 5: 1}
+    build = bytes(byte for number, value in fields.items() for byte in (number << 3, value))
+    return bytes([3 << 3 | 2, len(build)]) + build
+
+
+def _compile(plugin: _Plugin, topology: int, tpu: Target, program: bytes, spmd: bool) -> Compiled:
     source = plugin.words(6 * 8, 0, *plugin.text(program), *plugin.text(b"mlir"))  # PJRT_Program
-    # CompileOptionsProto { executable_build_options (3) { num_replicas (4), num_partitions (5) } }
-    options = bytes([3 << 3 | 2, 4, 4 << 3, tpu.cores, 5 << 3, 1])
+    options = _options(tpu, spmd)
     start = time.perf_counter()
     try:
         executable = plugin.call("Compile", topology, source, *plugin.text(options), 0)[0]
@@ -200,18 +207,22 @@ def _compile(plugin: _Plugin, topology: int, tpu: Target, program: bytes) -> Com
 
 def _serve() -> None:
     "The compiler's process: read a job from stdin, and leave the results or the error in the working directory."
-    library, fields, programs = pickle.load(sys.stdin.buffer)
+    library, fields, programs, spmd = pickle.load(sys.stdin.buffer)
     tpu = Target(*fields)
     result: list[tuple[object, ...]] | str
     try:
         plugin = _Plugin(library)
         topology = _topology(plugin, tpu)
-        result = [astuple(_compile(plugin, topology, tpu, program)) for program in programs]
+        result = [astuple(_compile(plugin, topology, tpu, program, spmd)) for program in programs]
     except (RuntimeError, OSError) as error:
         result = str(error)
     Path("result").write_bytes(pickle.dumps(result))
 
-# %% ../../nbs/preflight/compiler.ipynb #ccdffa49
+# %% ../../nbs/preflight/compiler.ipynb #9bd6ae58
+def has_libtpu() -> bool:
+    return bool(os.environ.get("TPU_LIBRARY_PATH") or find_spec("libtpu"))
+
+
 def libtpu_path() -> str:
     "The libtpu that torch_xla would load. Importing the package to ask would change the environment."
     if path := os.environ.get("TPU_LIBRARY_PATH"):
@@ -235,12 +246,25 @@ OFFLINE = {
 }
 
 
-def _environment(folder: str) -> dict[str, str]:
+def libtpu_flags(tpu: Target) -> list[str]:
+    "Those that importing torch_xla sets where it finds `tpu`. All but the first bear on memory."
+    flags = [
+        "--xla_tpu_use_enhanced_launch_barrier=false",
+        "--xla_latency_hiding_scheduler_rerun=1",
+        "--xla_tpu_prefer_async_allgather_to_allreduce=true",
+        "--xla_tpu_enable_flash_attention=false",
+    ]
+    of_v5 = ["--xla_enable_async_all_gather=true", "--xla_enable_async_collective_permute=true"]
+    return flags + of_v5 * tpu.generation.startswith("v5")
+
+
+def _environment(folder: str, tpu: Target) -> dict[str, str]:
     "An environment that says nothing of a real TPU, and in which libtpu writes only to `folder`."
     ours = ("TPU_", "CLOUD_TPU_", "LIBTPU_", "MEGASCALE_", "PJRT_", "XLA_", "ENABLE_RUNTIME_UPTIME_TELEMETRY")
     return {name: value for name, value in os.environ.items() if not name.startswith(ours)} | {
         **OFFLINE,
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",  # Leave alone the lock file, which a training run may hold
+        "LIBTPU_INIT_ARGS": " ".join(libtpu_flags(tpu)),
         "TPU_LOG_DIR": folder,
         "TMPDIR": folder,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
@@ -250,12 +274,13 @@ def _environment(folder: str) -> dict[str, str]:
 def compile_for(
     target: Target,
     programs: Sequence[bytes],  # StableHLO, as text or bytecode: what each replica runs
+    spmd: bool = False,  # Each is one program for all chips, to be partitioned
 ) -> list[Compiled]:
     "Compile each of `programs` for `target`, with the TPU's own compiler. One that is too large is a result."
-    job = pickle.dumps((libtpu_path(), astuple(target), list(programs)))
+    job = pickle.dumps((libtpu_path(), astuple(target), list(programs), spmd))
     command = [sys.executable, "-c", "from fastai_xla.preflight.compiler import _serve; _serve()"]
     with tempfile.TemporaryDirectory(prefix="fastai_xla-") as folder:
-        done = subprocess.run(command, input=job, capture_output=True, cwd=folder, env=_environment(folder))
+        done = subprocess.run(command, input=job, capture_output=True, cwd=folder, env=_environment(folder, target))
         answer = Path(folder, "result")
         result = pickle.loads(answer.read_bytes()) if answer.exists() else None
     compiler = f"The TPU compiler (libtpu {installed('libtpu')})"

@@ -10,12 +10,26 @@ from dataclasses import dataclass, field
 
 # %% ../../nbs/preflight/programs.ipynb #a5c00b8d
 @dataclass(frozen=True)
+class Estimate:
+    "What XLA:CPU makes of one graph."
+
+    memory: int  # Bytes on each device
+    flops: float  # In matrix products and convolutions, on each device
+    seconds: float  # Time spent compiling
+    # These three are of the graph as it was traced, for all devices together, and count a loop's body once.
+    gathered: int  # Bytes that `gather` operations give
+    scattered: int  # Bytes that `scatter` operations write
+    operations: int
+
+
+@dataclass(frozen=True)
 class Program:
     "One graph of a step."
 
     text: str  # StableHLO, with the arguments that it may overwrite marked
     beside: int  # Bytes that stay on the chip while it runs, and that it does not use
     recorded: bool  # Whether it is the graph that replay would run
+    estimate: Estimate | None = None  # If one was asked for
 
 
 @dataclass
@@ -24,5 +38,6 @@ class TracedSteps:
 
     programs: dict[str, list[Program]] = field(default_factory=dict)  # For "training" and "validation"
     queued: dict[str, int] = field(default_factory=dict)  # Bytes of the batches that wait on the chip in each
+    partitions: int = 1  # The chips that share each program, under SPMD
     fallbacks: list[str] = field(default_factory=list)
     reads: list[str] = field(default_factory=list)

@@ -1,12 +1,12 @@
 """A replica that writes its graphs down in place of running them.
 
 The model may need more memory than this machine has. So large weights are shared with XLA:CPU, not copied, and what a graph
-would have computed is replaced by pages that were never written, which read as zeros and take no memory.
+would have computed is replaced by stand-ins. A mesh copies what it is given, so under SPMD the large tensors are placeholders.
 
 A blocking read or a CPU fallback needs a value in the middle of a step, and torch_xla computes it on the spot. That is
 harmless if the graph so far is small, and it keeps the step on its true path. If the graph is large, the call gets a
-stand-in. Which calls need a value shows only once they have run, so `SparingDetector` learns them from a step on a tiny
-batch.
+stand-in. Which calls need a value shows only once they have run, so `Sparing` learns them from a step on a tiny
+batch. A graph that takes a placeholder must never run, so there each function is first tried on zeros.
 
 A step's graph reaches the device in one of two ways: `run_trace`, or the calls of `Graphs` that replay uses. `Capturing`
 takes over both. Afterwards a tensor that the graph updates in place, such as a weight, has its old value again, and any
@@ -20,51 +20,46 @@ __all__ = []
 # %% ../../nbs/preflight/replica.ipynb #7c1cc905
 import gc
 import math
-import mmap
 import re
-import warnings
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from itertools import compress
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fastai_xla.backend.private import Graphs, upload
-from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, name_of, users_line
+from fastai_xla.backend.placeholders import Placeholders
+from fastai_xla.backend.private import Graphs, shardings, upload
+from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, is_read, name_of, users_line
 from fastai_xla.backend.replica import Replica
 from fastai_xla.objects.walk import live_tensors
 from fastai_xla.patches.moves import swap_in
 from fastai_xla.preflight.compiler import GiB, MiB, donate
+from fastai_xla.preflight.estimate import estimate
 from fastai_xla.preflight.programs import Program
+from fastai_xla.preflight.stand_ins import blank
 from fastai_xla.util import trees
+from fastai_xla.util.mixins import add_mixin
+from fastai_xla.util.splits import split_axis
 
 T = TypeVar("T")
 _graphs = Graphs()
 _unwatched: Any = torch._C.DisableTorchFunction  # keeps subclasses and the step's mode out of the bookkeeping
 
-# %% ../../nbs/preflight/replica.ipynb #30b5157b
-def blank(like: Tensor) -> Tensor:
-    "CPU zeros with the shape and type of `like`. Large ones take no memory, and must not be written."
-    if like.nbytes < MiB:
-        return torch.zeros(like.shape, dtype=like.dtype)
-    pages = mmap.mmap(-1, like.nbytes, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The given buffer is not writable")
-        return torch.frombuffer(pages, dtype=like.dtype).view(like.shape)
-
-
-def _upload(t: Tensor, device: torch.device) -> Tensor:
+# %% ../../nbs/preflight/replica.ipynb #5b71fd6a
+def _shared(t: Tensor, device: torch.device) -> Tensor:
+    "`t` on a single device, in the same memory if it is large."
     if t.nbytes >= MiB and not any(t.stride()) and not t[(0,) * t.ndim]:  # one zero, expanded
         t = blank(t)
     shareable = t.nbytes >= MiB and t.is_contiguous() and not t.data_ptr() % 64
     return _graphs.share_memory(t.detach()) if shareable else upload([t], device)[0]
 
 
-def _stand_in(t: Tensor) -> Tensor:
-    "A device tensor to take the place of `t`. A number is one, because callbacks divide by a loss and take its log."
-    return _upload(blank(t) if t.ndim else torch.ones((), dtype=t.dtype), t.device)
+def _value_for(t: Tensor) -> Tensor:
+    "What takes the place of `t`. A number is one, because callbacks divide by a loss and take its log."
+    return blank(t) if t.ndim else torch.ones((), dtype=t.dtype)
 
 
 def _alias(t: Tensor) -> Tensor:
@@ -89,8 +84,8 @@ def _device_tensors() -> list[Tensor]:
 def _distinct(tensors: list[Tensor]) -> list[Tensor]:
     return list({_graphs.value_id(t): t for t in tensors}.values())
 
-# %% ../../nbs/preflight/replica.ipynb #f91f1ce0
-MOST_TO_COMPUTE = 2 * GiB
+# %% ../../nbs/preflight/replica.ipynb #46d76e5b
+MOST_TO_COMPUTE, MOST_TO_COPY = 2 * GiB, 512 * MiB
 
 
 def intermediate_bytes(program: str) -> int:
@@ -101,46 +96,46 @@ def intermediate_bytes(program: str) -> int:
 
 class _Uncomputed(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: object, t: Tensor) -> Tensor:
-        return _stand_in(t)
+    def forward(ctx: object, t: Tensor, replica: "Capturing") -> Tensor:
+        return replica.really_upload(_value_for(t))
 
     @staticmethod
-    def backward(ctx: object, grad: Tensor) -> Tensor:
-        return grad
+    def backward(ctx: object, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
 
 
-class SparingDetector(ReadDetector):
+class Sparing(ReadDetector if TYPE_CHECKING else object):  # type: ignore[misc]
     "Gives stand-ins to the calls that need a large graph's value, and keeps the `largest` graph that any waits for."
 
     replica: "Capturing"
-
-    def __init__(self, replica: "Capturing", found: Callable[[str, str], None]) -> None:
-        super().__init__(replica, found)
-        self.sizes: dict[tuple[str, str], int] = {}
-        self.largest: Program | None = None
+    sizes: dict[tuple[str, str], int]
+    largest: Program | None = None
 
     def run(self, func: Function, args: Arguments, kwargs: Keywords, instead: Function | None = None) -> Any:
-        known, name, stops = self.replica.reading_lines, name_of(func), self.stops
-        if name in known and (line := users_line()) in known[name]:
-            args, kwargs = self._spare((name, line), (args, dict(kwargs)))
+        replica, name, stops = self.replica, name_of(func), self.stops
+        known = replica.reading_lines
+        needs_value = name in known and users_line() in known[name]
+        if not needs_value and replica.placeholders and replica.placeholders.axes:  # there is no second chance
+            needs_value = is_read(func, args, kwargs) or self._falls_back(func, instead or func, args, kwargs)
+        if needs_value:
+            args, kwargs = self._spare((name, users_line()), (args, dict(kwargs)))
         result = super().run(func, args, kwargs, instead)
         if self.stops != stops:
             known.setdefault(name, set()).add(users_line())
         return result
 
     def _spare(self, call: tuple[str, str], arguments: T) -> T:
-        wanted = _graphs.only([t for t in trees.tensors(arguments) if _is_xla(t)], computed=False)
-        if not wanted:
-            return arguments
-        if call not in self.sizes:
-            program = self.replica.program(_distinct(wanted), [])
-            size = intermediate_bytes(program.text)
-            if size >= max(self.sizes.values(), default=0):
-                self.largest = program
+        replica, taken = self.replica, [t for t in trees.tensors(arguments) if _is_xla(t)]
+        wanted = _graphs.only(taken, computed=False)
+        if wanted and call not in self.sizes:
+            size = intermediate_bytes(_graphs.stablehlo(_distinct(wanted)))
+            if size >= max(self.sizes.values(), default=0) and replica.programs is not None:
+                self.largest = replica.program(_distinct(wanted), [])
             self.sizes[call] = size
-        if self.sizes[call] <= MOST_TO_COMPUTE:
-            return arguments
-        spared = {id(t): _Uncomputed.apply(t) for t in wanted}  # type: ignore[no-untyped-call]
+        if self.sizes.get(call, 0) <= MOST_TO_COMPUTE:
+            wanted = []
+        wanted += [t for t in taken if not replica.can_compute([t])]
+        spared = {id(t): _Uncomputed.apply(t, replica) for t in wanted}  # type: ignore[no-untyped-call]
         return trees.remap(lambda t: spared.get(id(t), t), arguments)  # type: ignore[no-any-return]
 
 # %% ../../nbs/preflight/replica.ipynb #ad52c789
@@ -162,10 +157,13 @@ class _Unrun(Graphs):
 
     def compile_graph(self, outputs: Sequence[Tensor], for_read: bool = False) -> None:
         replica = self.replica
-        replica.keep(list(outputs), self._donated, recorded=not for_read)
-        if for_read and intermediate_bytes(self.stablehlo(outputs)) <= MOST_TO_COMPUTE:
+        runs = (
+            for_read and replica.can_compute(outputs) and intermediate_bytes(self.stablehlo(outputs)) <= MOST_TO_COMPUTE
+        )
+        if runs:
             super().compile_graph(outputs)
-        else:
+        replica.keep(list(outputs), self._donated, recorded=not for_read)
+        if not runs:
             self._results = [replica.result(t) for t in outputs]
 
     def run_graph(self, key: bytes, inputs: list[Tensor]) -> list[Tensor]:
@@ -181,21 +179,62 @@ class _NoLink:
 
 
 class Capturing(Replica):
-    "Core 0 of `cores` that all do the same. One device traces an all-reduce only under `XLA_ALWAYS_ALLREDUCE=1`."
+    """Core 0 of `cores` that all do the same, or under SPMD the one replica of a mesh of them.
 
-    def __init__(self, cores: int, reading_lines: dict[str, set[str]]) -> None:
-        super().__init__(_NoLink())
-        self.cores = self.local_cores = cores
-        self.graphs, self.wiring.is_on = _Unrun(self), False
+    One device traces an all-reduce only under `XLA_ALWAYS_ALLREDUCE=1`. The model has `weights` bytes."""
+
+    def __init__(
+        self, cores: int, shard: bool, weights: int, reading_lines: dict[str, set[str]], estimates: bool
+    ) -> None:
+        super().__init__(_NoLink(), shard=shard)
+        self.cores = self.local_cores = 1 if self.mesh else cores
+        self.graphs, self.wiring.is_on, self.estimates = _Unrun(self), False, estimates
+        self.placeholders = Placeholders(self.mesh) if self.mesh else None
+        self.is_heavy = weights * (1 if shard else self.shards) > MOST_TO_COPY
         self.reading_lines = reading_lines  # the lines at which each function has needed a value
         self.programs: list[Program] | None = None  # where graphs go, if they are wanted
         # Each tensor's last computed value
         self._before: MutableMapping[Tensor, Tensor] = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
+    def really_upload(self, t: Tensor) -> Tensor:
+        return self.mesh.upload([t.contiguous()])[0] if self.mesh else _shared(t, self.device)
+
+    def _put(self, t: Tensor) -> Tensor:
+        if not self.placeholders or t.nbytes < (MiB if self.is_heavy else MOST_TO_COPY // self.shards):
+            return self.really_upload(t)
+        with _unwatched():
+            return self.placeholders.new(t, split_axis(t.shape, self.shards) if self.weights_mesh else None)
+
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        uploaded = [_upload(t, self.device) for t in tensors]
+        uploaded = list(map(self._put, tensors))
         self._note(uploaded)
         return uploaded
+
+    def upload_batch(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        "As the loader would, with the rows split among the cores of a mesh."
+        if not self.mesh:
+            return self.upload(tensors)
+        uploaded = upload(tensors, self.device, list(map(self.mesh.xla_spec, tensors)))
+        self._note(uploaded)
+        return uploaded
+
+    def can_compute(self, tensors: Sequence[Tensor]) -> bool:
+        with _unwatched():
+            return not (self.placeholders and self.placeholders.behind(tensors))
+
+    def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        real = [self.can_compute([t]) for t in tensors]
+        values = iter(super().download(list(compress(tensors, real))))
+        return [next(values) if is_real else _value_for(t) for t, is_real in zip(tensors, real, strict=True)]
+
+    def on_a_chip(self, t: Tensor) -> int:
+        "The bytes that each chip holds of the computed tensor `t`."
+        if not self.placeholders:
+            return t.nbytes
+        is_split = (
+            shardings([t])[0].startswith("{devices") or self.placeholders.axes.get(_graphs.buffers([t])[0]) is not None
+        )
+        return t.nbytes // (self.shards if is_split else 1)
 
     def _note(self, tensors: list[Tensor]) -> None:
         for t in tensors:
@@ -212,22 +251,26 @@ class Capturing(Replica):
         return True
 
     def detector(self, found: Callable[[str, str], None]) -> ReadDetector:
-        return SparingDetector(self, found)
+        detector = super().detector(found)
+        add_mixin(detector, Sparing, sizes={})
+        return detector
 
     def _held(self) -> list[Tensor]:
-        aliases = set(map(id, self._before.values()))
+        aliases = set(map(id, [*self._before.values(), *(self.placeholders.alive if self.placeholders else ())]))
         return [t for t in _device_tensors() if id(t) not in aliases and t.numel()]
 
     def program(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> Program:
         "The graph behind `outputs`, which may overwrite `donated`."
         with _unwatched():
             idle = _graphs.only(self._held(), computed=True)
-            sizes = dict(zip(_graphs.buffers(idle), (t.nbytes for t in idle), strict=True))
+            sizes = dict(zip(_graphs.buffers(idle), map(self.on_a_chip, idle), strict=True))
+            outputs = [*outputs, *(self.placeholders.witness(outputs) if self.placeholders else ())]
+            costs = estimate(_graphs, outputs, donated) if self.estimates else None
             inputs = {i: t for i, t in enumerate(_graphs.graph_inputs(outputs)) if t is not None}
             buffers, spent = _graphs.buffers(list(inputs.values())), set(_graphs.buffers(donated))
         positions = [i for i, buffer in zip(inputs, buffers, strict=True) if buffer in spent]
         beside = sum(sizes[buffer] for buffer in sizes.keys() - buffers)
-        return Program(donate(_graphs.stablehlo(outputs), positions), beside, recorded)
+        return Program(donate(_graphs.stablehlo(outputs), positions), beside, recorded, costs)
 
     def keep(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> None:
         if self.programs is not None:
@@ -236,7 +279,7 @@ class Capturing(Replica):
     def result(self, t: Tensor) -> Tensor:
         "What `t` is to be once its graph has been captured."
         before = self._before.get(t)
-        return _alias(before) if before is not None and before.shape == t.shape else _stand_in(t)
+        return _alias(before) if before is not None and before.shape == t.shape else self._put(_value_for(t))
 
     def run_trace(self, queue: bool = False) -> bool:
         self.pending = False

@@ -1,4 +1,4 @@
-"""`xla_check`: the library's own steps, traced on XLA:CPU and compiled by the TPU's compiler. Nothing runs on a TPU."""
+"""`xla_check`: the library's own steps, traced on XLA:CPU and compiled by libtpu or by XLA:CPU. Nothing runs."""
 
 import os
 import pickle
@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 from fractions import Fraction
-from importlib.util import find_spec
 
 import psutil
 import pytest
@@ -22,15 +21,17 @@ from fastai_xla.check import SIZES, XLACheck, largest_fit, measure
 from fastai_xla.data import sources
 from fastai_xla.options import Options
 from fastai_xla.preflight.client import TracingProcess
-from fastai_xla.preflight.compiler import GiB, MiB, target
+from fastai_xla.preflight.compiler import GiB, MiB, has_libtpu, target
 from fastai_xla.util import seeds
+
+ESTIMATES = not has_libtpu()
 
 
 class KeepsLast(TracingProcess):
     "Keeps its last trace, for a test to look at the programs."
 
-    def trace(self, scale):
-        self.last = super().trace(scale)
+    def trace(self, scale, estimates=ESTIMATES):
+        self.last = super().trace(scale, estimates)
         return self.last
 
     def text(self, phase="training"):
@@ -43,17 +44,15 @@ def tracer():
         yield shared
 
 
-def trace(tracer, learn, cbs=(), cores=8, sync_bn=False, replay=True):
+def trace(tracer, learn, cbs=(), cores=8, sync_bn=False, replay=True, estimates=ESTIMATES):
     tracer.load(learn, tuple(cbs), Options(cores, sync_bn=sync_bn, replay=replay))
     tracer.bs = sources.batch_size(learn.dls.train)
-    return tracer.trace(Fraction(1))
+    return tracer.trace(Fraction(1), estimates)
 
 
 def compiled(tracer, tpu="v5e-8"):
-    "What the TPU's compiler makes of the last trace. The test's assertions on the trace itself come first."
-    if not find_spec("libtpu"):
-        pytest.skip("traced, but not compiled: libtpu, the TPU's compiler, is not installed")
-    return measure(SimpleNamespace(trace=lambda scale: tracer.last), target(tpu), tracer.bs)
+    "What the TPU's compiler makes of the last trace, or without libtpu XLA:CPU."
+    return measure(SimpleNamespace(trace=lambda *asked: tracer.last), target(tpu), tracer.bs)
 
 
 def wide():
@@ -232,7 +231,7 @@ def test_a_step_too_large_for_the_chip_and_for_this_machine_is_a_result(tracer):
     assert found.reads and found.fallbacks and peak_memory(tracer) < 4 * GiB
     result = compiled(tracer)
     assert not result.fits and result.memory > result.capacity
-    assert "no, at `bs=8192`" in repr(result) and result.reads and result.fallbacks
+    assert re.search("(no|probably not), at `bs=8192`", repr(result)) and result.reads and result.fallbacks
 
 
 def test_reads_and_fallbacks_are_named_with_their_lines(tracer):
@@ -274,7 +273,6 @@ def test_another_batch_size_reaches_both_steps(tracer):
 
 
 @pytest.mark.full
-@pytest.mark.libtpu
 def test_the_call_finds_a_batch_size_and_changes_nothing(tmp_path, monkeypatch):
     class SavesAtOnce(Callback):
         def before_fit(self):
@@ -341,10 +339,9 @@ def test_bad_arguments_are_refused_before_any_process_starts(monkeypatch):
         learn.xla_check("v9")
     with pytest.raises(TypeError, match="`cbs` holds a str"):
         learn.xla_check(cbs="MixUp")
-    monkeypatch.delenv("TPU_LIBRARY_PATH", raising=False)
-    monkeypatch.setattr("fastai_xla.preflight.compiler.find_spec", lambda name: None)
-    with pytest.raises(RuntimeError, match="needs libtpu"):
-        learn.xla_check()
+    learn.dls.train = DataLoader(list(learn.dls.train))
+    with pytest.raises(TypeError, match="no batch size to multiply"):
+        learn.xla_check(shard=True)
 
 
 @pytest.mark.full

@@ -1,16 +1,19 @@
 """The TPU's own compiler, run on programs written here and on a step traced by torch_xla. Nothing is executed."""
 
+import ast
 import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
-from fastai_xla.preflight.compiler import CHIPS, GiB, MiB, compile_for, donate, target
+from fastai_xla.preflight.compiler import CHIPS, GiB, MiB, compile_for, donate, libtpu_flags, target
 
 V5E_8 = target("v5e-8")
 
@@ -108,6 +111,25 @@ def test_the_program_is_compiled_for_every_replica():
     assert compile_for(V5E_8, [program])[0].fits
     with pytest.raises(RuntimeError, match="(?is)v4-8.*replica"):
         compile_for(target("v4-8"), [program])
+
+
+@pytest.mark.parametrize("tpu", CHIPS.values(), ids=CHIPS)
+def test_the_flags_are_those_that_torch_xla_gives_a_real_run(tpu):
+    source = ast.parse(Path(find_spec("torch_xla").origin).read_text())
+    source.body = [node for node in source.body if isinstance(node, ast.FunctionDef)]
+    environ, chip = {}, SimpleNamespace(version=lambda: int(tpu.name[1]))
+    exec(compile(source, "torch_xla", "exec"), space := {"re": re, "os": SimpleNamespace(environ=environ), "tpu": chip})
+    space["_setup_libtpu_flags"]()
+    assert libtpu_flags(tpu) == environ["LIBTPU_INIT_ARGS"].split()
+
+
+@pytest.mark.libtpu
+def test_a_program_is_partitioned_among_the_chips():
+    shape = "tensor<40960x1024x256xf32>"
+    split = f"%arg0: {shape} " + '{mhlo.sharding = "{devices=[8,1,1]0,1,2,3,4,5,6,7}"}'
+    program = doubling(40 * 1024, in_place=False).decode().replace(f"%arg0: {shape}", split)
+    (result,) = compile_for(V5E_8, [donate(program, [0]).encode()], spmd=True)
+    assert result.fits and round(result.memory / GiB) == 5
 
 
 def test_donate_marks_only_the_chosen_arguments_of_main():
