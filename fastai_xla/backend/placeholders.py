@@ -35,7 +35,7 @@ class Placeholders:
 
     def new(self, like: Tensor, axis: int | None) -> Tensor:
         t: Tensor = xb.create_placeholder_tensor(tuple(like.shape), like.dtype)
-        self.alive += filter(torch.is_tensor, self.graphs.graph_inputs([t]))  # type: ignore[arg-type]
+        self.alive += filter(torch.is_tensor, self.graphs.graph_inputs([t]))
         self.axes[self.graphs.buffers([t])[0]] = axis
         return t
 

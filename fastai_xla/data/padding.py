@@ -146,13 +146,14 @@ def _load(source: sources.Source, batches: Sequence[Sequence[Any]]) -> list[Any]
     return loaded
 
 
-def _pad_values(pair: list[Tensor], group: list[int], short: int) -> dict[int, float]:
-    "What stands beside the item of length `short`, in a `pair` of it and a longer one."
-    for side in (slice(short, None), slice(None, -short)):
+def _pad_values(pair: list[Tensor], group: list[int], gap: int) -> dict[int, float]:
+    "What stands beside the item that is shorter by `gap` in a `pair`."
+    outer = -(-gap // 2)  # a decoder's input is the labels moved along, so its text ends one position later
+    for side in (slice(-outer, None), slice(outer)):
         for row in (0, 1):  # a collator may sort
-            values = {i: pair[i][row, side].unique() for i in group}
-            if all(len(value) == 1 for value in values.values()):
-                return {i: value.item() for i, value in values.items()}
+            padding = {i: pair[i][row, side].flatten() for i in group}
+            if all((t == t[0]).all() for t in padding.values()):
+                return {i: t[0].item() for i, t in padding.items()}
     raise CannotPad("the collator does not pad each tensor with one value")
 
 
@@ -175,7 +176,7 @@ def survey(source: sources.Source, order: list[Any], few: int) -> Survey | None:
         pair = plain_tensors(source.load([idxs[lengths.index(short)], idxs[lengths.index(long)]]))
         if any(len(pair[i]) != 2 for i in group):
             raise CannotPad("the collator joins the items, and does not give each a row")
-        groups.append(_pad_values(pair, group, short))
+        groups.append(_pad_values(pair, group, long - short))
     layout, count = Layout(groups, len(sizes[0])), max(MOST_ITEMS // len(order[0]), 4)
     batches = _load(source, order[:: -(-len(order) // count)])
     shapes = [layout.shape(plain_tensors(batch)) for batch in batches]

@@ -32,11 +32,13 @@ def carrying(module: ModuleType, as_base: type | None = None) -> Any:
     "A `pickle_module` for `torch.save` that puts `module` in the file, and stores the class `as_base` as its base."
     space = _Namespace(module)
 
+    def is_its_own(obj: type | FunctionType) -> bool:
+        return obj.__module__ == module.__name__ and getattr(module, obj.__name__, None) is obj
+
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, obj: Any) -> Any:
             found = obj.__base__ if as_base and obj is as_base else obj
-            is_its_own = isinstance(found, type | FunctionType) and found.__module__ == module.__name__
-            if is_its_own and getattr(module, found.__name__, None) is found:
+            if isinstance(found, type | FunctionType) and is_its_own(found):
                 return operator.getitem, (space, found.__name__)
             return super().reducer_override(obj)
 

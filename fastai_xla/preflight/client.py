@@ -35,7 +35,8 @@ from fastai_xla.workers.transfer.parcel import Call, Parcel
 from fastai_xla.workers.transfer.surroundings import Surroundings, find_patches, import_folder
 
 # %% ../../nbs/preflight/client.ipynb #a08285e9
-def _environment(partitions: int, folder: str) -> dict[str, str]:
+def environment(partitions: int, folder: str) -> dict[str, str]:
+    "That of a process that traces and estimates graphs, and writes only to `folder`."
     environ = variables.worker_env(hardware.CPU, partitions, spmd=partitions > 1) | OFFLINE
     environ["XLA_FLAGS"] += " " + estimate.flags(os.path.join(folder, "dump"))
     environ["XLA_ENABLE_PARAM_ALIASING"] = "1"  # for the estimate: no graph that overwrites a buffer ever runs
@@ -50,7 +51,7 @@ class TracingProcess:
     def __init__(self, partitions: int = 1) -> None:
         self._loaded = 0
         with ExitStack() as stack:
-            self._environ = _environment(partitions, stack.enter_context(import_folder()))
+            self._environ = environment(partitions, stack.enter_context(import_folder()))
             self._arena = Arena()
             stack.callback(os.close, self._arena.fd)
             self._output = stack.enter_context(tempfile.TemporaryFile())

@@ -40,7 +40,7 @@ DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 def random_weight(shape: Sequence[int], is_bias: bool = False) -> Tensor:
     if len(shape) < 2:
         return torch.randn(shape) / 10 + (not is_bias)
-    scale = math.prod(shape[1:] if len(shape) > 3 else shape[-1:]) ** -0.5
+    scale: float = math.prod(shape[1:] if len(shape) > 3 else shape[-1:]) ** -0.5
     if math.prod(shape) <= MOST_TO_DRAW:
         return torch.randn(shape) * scale
     return (torch.randn(sum(shape)) * scale).as_strided(shape, [1] * len(shape))
@@ -58,6 +58,9 @@ class _Cheaply(TorchFunctionMode):
     ) -> object:
         if func in DROPOUTS:
             return args[0]
+        if func is F.scaled_dot_product_attention:  # whose fifth argument is its rate
+            args, kwargs = (*args[:4], 0.0, *args[5:])[: len(args)], {**(kwargs or {})}
+            kwargs.pop("dropout_p", None)
         if func is F.embedding and _is_view_of_vector(args[1]):
             return args[1][args[0]].contiguous()
         if func is F.linear and len(args) > 1 and _is_view_of_vector(weight := args[1]):
@@ -98,7 +101,7 @@ class Trial:
 
     def _copy(self) -> tuple[Learner, Handlers]:
         learn = self.learn
-        twin = object.__new__(next(cls for cls in type(learn).__mro__[1:] if issubclass(cls, Learner)))
+        twin: Learner = object.__new__(next(cls for cls in type(learn).__mro__[1:] if issubclass(cls, Learner)))
         memo: dict[int, Any] = {**self.weights, id(learn): twin, id(learn.dls): learn.dls, id(learn.opt): learn.opt}
         for key, (value, is_weight) in self.values.items():
             value = value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
