@@ -9,6 +9,7 @@ from contextlib import suppress
 
 os.environ["PJRT_DEVICE"] = "CPU"
 
+import graphs
 import images
 import loops
 import models
@@ -60,6 +61,7 @@ def main():
     parser.add_argument("--models", nargs="*", choices=models.MODELS, default=models.MODELS)
     parser.add_argument("--loops", nargs="+", choices=loops.LOOPS, default=loops.LOOPS)
     parser.add_argument("--no-scaling", action="store_true")
+    parser.add_argument("--no-graphs", action="store_true")
     args = parser.parse_args()
     header(
         "Model", "Loop", "ms a step", "Speed", "Compiles", "Graphs a step", "Reads a step", "First step, s", "Peak MB"
@@ -78,6 +80,9 @@ def main():
         for part in (scaling, sending, saving, images):
             for cells in in_new_process(part.measure):
                 row(*cells)
+    if not args.no_graphs:
+        print()
+        graphs.print_table()
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ On XLA:CPU, bilinear resizing and `grid_sample` would leave the graph for PyTorc
 usual in code written for a TPU: two matrix products, and a gather of whole rows for each corner.
 """
 
+import gc
 import itertools
 
 import torch
@@ -15,6 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend.private import Graphs, upload
+from fastai_xla.objects.walk import live_tensors
 from fastai_xla.preflight.estimate import estimate
 from fastai_xla.preflight.stand_ins import blank
 
@@ -86,7 +88,9 @@ def measure(name, layers, bf16):
     fallbacks = [op for op in met.executed_fallback_ops() if op != "aten::_local_scalar_dense"]  # as of a mask
     assert not fallbacks, f"The hand-written step of {name} is not one graph: {fallbacks}"
     changed = graphs.pending(held)
-    try:
-        return estimate(graphs, [loss, *itertools.compress(held, changed)], list(itertools.compress(before, changed)))
+    gc.collect()
+    live = {graphs.value_id(t): t for t in graphs.only(live_tensors("xla"), computed=False)}
+    try:  # `sync` computes every tensor that Python holds, oldest first
+        return estimate(graphs, [live[key] for key in sorted(live)], list(itertools.compress(before, changed)))
     finally:
         graphs.discard_trace(device)

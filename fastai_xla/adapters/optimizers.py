@@ -293,8 +293,9 @@ def _apply_joined(halves: Halves, names: list[str], weights: list[tuple[Any, ...
     joined = [torch.cat([t.reshape(-1) for t in column]) for column in columns]
     _apply(halves, names, *joined)
     for column, whole in zip(columns, joined, strict=True):
-        for t, part in zip(column, whole.split([t.numel() for t in column]), strict=True):  # type: ignore[no-untyped-call]
-            t.copy_(part.view(t.shape))
+        start = 0
+        for t in column:  # XLA would lower `split` anew for each part, with a slice for every other part
+            t.copy_(whole[start : (start := start + t.numel())].view(t.shape))
 
 
 @torch.no_grad()

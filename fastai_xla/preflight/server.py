@@ -4,7 +4,7 @@ This is the program of the process that `TracingProcess` starts. The steps are t
 learner. Only the choice of batches differs, and nothing that follows a pass or an epoch happens.
 
 One batch stands for all. Where lengths vary, it is the largest of the first few; fastai's `SortedDL` puts its
-longest text in the first. Another batch size is made by repeating or dropping rows, in their order, so the data set
+longest text in the first. Batches that are padded to a few lengths get the greatest. Another batch size is made by repeating or dropping rows, in their order, so the data set
 need not fill a global batch.
 
 The first training step is not kept: it makes the optimizer's state, and layers set themselves up in it. Under
@@ -21,6 +21,7 @@ import itertools
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -33,9 +34,10 @@ from fastai_xla.backend import private
 from fastai_xla.backend.device import PREFETCH
 from fastai_xla.data import sources
 from fastai_xla.data.batches import Batch, Loaders, Plan, prepare
+from fastai_xla.data.padding import RightPadder
 from fastai_xla.data.relay import WINDOW
 from fastai_xla.preflight.programs import Program, TracedSteps
-from fastai_xla.preflight.replica import Capturing, SparingDetector
+from fastai_xla.preflight.replica import Capturing, Sparing
 from fastai_xla.train import loop
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.keeping import KeepingCallback
@@ -64,6 +66,7 @@ def resized(host: object, items: int, rows: int) -> object:
 class OneBatch(Loaders):
     "Gives a pass its largest batch again and again, with its rows multiplied by `scale`, or two rows for `None`."
 
+    replica: Capturing
     scale: Fraction | None
 
     def plan(self, dl: object, training: bool, wide: bool, everything: bool) -> Plan:
@@ -82,13 +85,16 @@ class OneBatch(Loaders):
             return
         notify, varies = self.replica.link.notify, plan.padder or not plan.source.indexed or plan.source.collates()
         count = RAGGED_SAMPLE if varies and self.scale else 1
-        loaded = plan.preview(count)
-        batch = max((prepare(host, plan.padder, notify) for host in itertools.islice(loaded, count)), key=nbytes)
-        if self.scale != 1:
-            rows = max(round(batch.items * self.scale), 1) if self.scale else 2
-            batch = prepare(resized(batch.host, batch.items, rows), plan.padder, notify)
+        loaded, padder = plan.preview(count), plan.padder
+        if isinstance(padder, RightPadder) and self.scale:
+            padder = replace(padder, shapes=padder.shapes[-1:])
+        batch = max((prepare(host, padder, notify) for host in itertools.islice(loaded, count)), key=nbytes)
+        rows = max(round(batch.items * self.scale), 1) if self.scale else 2
+        rows *= self.replica.shards if plan.training else 1
+        if rows != batch.items:
+            batch = prepare(resized(batch.host, batch.items, rows), padder, notify)
         while True:
-            yield Batch(batch.host, self.replica.upload(batch.tensors), batch.shapes, on_host=batch.tensors)
+            yield Batch(batch.host, self.replica.upload_batch(batch.tensors), batch.shapes, on_host=batch.tensors)
 
 # %% ../../nbs/preflight/server.ipynb #d50fb332
 class FewSteps(Pass):
@@ -130,13 +136,13 @@ class FewSteps(Pass):
             return programs
         for cb in self._accumulators() if update else ():
             cb.count = cb.n_acc
-        self.queued = (AHEAD + WINDOW + PREFETCH - 1) * nbytes(batch)
+        self.queued = (AHEAD + WINDOW + PREFETCH - 1) * sum(map(self.replica.on_a_chip, batch.tensors))
         self.step.replayer.forget()  # a replayed step would show nothing
         self.replica.programs = programs if wanted and self.loaders.scale else None
         try:
             batch.global_items = batch.items * (self.replica.cores if self.training else 1)
             detector = self.step.detector
-            assert isinstance(detector, SparingDetector)
+            assert isinstance(detector, Sparing)
             detector.sizes, detector.largest = {}, None
             self.take(i, batch)
             programs[:0] = [detector.largest] if detector.largest and self.replica.programs is not None else []
@@ -168,17 +174,27 @@ class InPreflight(loop.OnXLA):
     def export(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-# %% ../../nbs/preflight/server.ipynb #8972bbdc
-def rehearse(packed: list[Any], process: Process, replica: Capturing, scale: Fraction | None) -> TracedSteps:
+# %% ../../nbs/preflight/server.ipynb #25924292
+def rehearse(
+    packed: list[Any],
+    process: Process,
+    reading_lines: dict[str, set[str]],
+    scale: Fraction | None,
+    estimates: bool = False,
+) -> TracedSteps:
     "Trace a new copy of the learner in `packed`."
     call = Unpacked(packed).call
-    learn = call.learn
+    learn, options = call.learn, call.options
+    weights = sum(p.nbytes for p in learn.model.parameters())
+    replica = Capturing(options.num_cores or 1, options.shard, weights, reading_lines, estimates)
+    if not scale and replica.placeholders and replica.is_heavy:  # it would learn nothing that it does not try anyway
+        return TracedSteps()
     process.patch(call.patches)
     learn.add_cbs(call.kwargs["cbs"])
     learn.remove_cbs([cb for cb in learn.cbs if is_logger(cb) or isinstance(cb, ProgressCallback | KeepingCallback)])
     loop.attach(learn, replica, call.options, per_core=False, mixin=InPreflight)
     learn._loaders = OneBatch(replica, learn._loaders.find_padder, widen=False, options=call.options)
-    learn._loaders.scale, learn._trace = scale, TracedSteps()
+    learn._loaders.scale, learn._trace = scale, TracedSteps(partitions=replica.shards)
     trace: TracedSteps = learn._trace
     with learn.no_logging():
         learn.fit(1)
@@ -197,7 +213,7 @@ def main(connection: int, arena: int) -> None:
     while True:
         around: Surroundings
         try:
-            number, around, slots, cores, scale = channel.receive()
+            number, around, slots, scale, estimates = channel.receive()
         except EOFError:
             return
         try:
@@ -205,8 +221,8 @@ def main(connection: int, arena: int) -> None:
             if number != last:
                 last, reading_lines = number, {}
                 with suppress(Exception):  # a model may insist on its batch size
-                    rehearse(map_slots(arena, slots), process, Capturing(cores, reading_lines), None)
+                    rehearse(map_slots(arena, slots), process, reading_lines, None)
             seeds.set_state(around.random)
-            channel.send(rehearse(map_slots(arena, slots), process, Capturing(cores, reading_lines), scale))
+            channel.send(rehearse(map_slots(arena, slots), process, reading_lines, scale, estimates))
         except Exception as error:
             channel.send(describe(error))

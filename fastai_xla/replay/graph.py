@@ -226,7 +226,10 @@ class GraphBuilder:
         for bundle, members in self.bundled.items():
             changed[bundle] = bundle.update(set(map(id, members.values())))
         inside = {slot for members in self.bundled.values() for slot in members}
-        results = {place: t for place, t in (*changed.items(), *kept.items()) if place not in inside}
+        # XLA's depth-first scheduler begins with the last result. A bundle needs the whole backward pass, and to begin
+        # with it would keep every layer's input and gradient until the large weights' turn came.
+        in_order = *((bundle, changed[bundle]) for bundle in self.bundled), *changed.items(), *kept.items()
+        results = {place: t for place, t in in_order if place not in inside}
         graph, outputs, donated, wiring = self._graph(results, grads, overwrite)
         graph = replace(graph, watched=watched)
 
