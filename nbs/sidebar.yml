@@ -15,6 +15,7 @@ website:
           - guide/how_it_works.md
           - guide/batch_size.ipynb
           - guide/data.md
+          - guide/hugging_face.ipynb
           - guide/speed.md
           - guide/check.ipynb
           - guide/checkpoints.ipynb

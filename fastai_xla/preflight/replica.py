@@ -30,6 +30,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fastai_xla.backend.link import LocalLink
 from fastai_xla.backend.placeholders import Placeholders
 from fastai_xla.backend.private import Graphs, shardings, upload
 from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, is_read, name_of, users_line
@@ -171,13 +172,6 @@ class _Unrun(Graphs):
         return results or super().run_graph(key, inputs)
 
 
-class _NoLink:
-    def _ignore(self, *args: Any) -> Any:
-        "There is no other core and no run to tell of."
-
-    post = post_collectives = exchange = notify = scratch = epoch_done = _ignore
-
-
 class Capturing(Replica):
     """Core 0 of `cores` that all do the same, or under SPMD the one replica of a mesh of them.
 
@@ -186,7 +180,7 @@ class Capturing(Replica):
     def __init__(
         self, cores: int, shard: bool, weights: int, reading_lines: dict[str, set[str]], estimates: bool
     ) -> None:
-        super().__init__(_NoLink(), shard=shard)
+        super().__init__(LocalLink(lambda kind, text: None), shard=shard)
         self.cores = self.local_cores = 1 if self.mesh else cores
         self.graphs, self.wiring.is_on, self.estimates = _Unrun(self), False, estimates
         self.placeholders = Placeholders(self.mesh) if self.mesh else None
