@@ -45,7 +45,7 @@ def tracer():
 
 
 def trace(tracer, learn, cbs=(), cores=8, sync_bn=False, replay=True, estimates=ESTIMATES):
-    tracer.load(learn, tuple(cbs), Options(cores, sync_bn=sync_bn, replay=replay))
+    tracer.load(learn, tuple(cbs), Options(cores, sync_bn=sync_bn, replay=replay, spmd=False))
     tracer.bs = sources.batch_size(learn.dls.train)
     return tracer.trace(Fraction(1), estimates)
 
