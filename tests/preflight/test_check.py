@@ -25,6 +25,7 @@ from fastai_xla.preflight.compiler import GiB, MiB, has_libtpu, target
 from fastai_xla.util import seeds
 
 ESTIMATES = not has_libtpu()
+COPIES = 2 * ESTIMATES  # of a weight, which XLA:CPU makes as it updates it, in a hand-written loop too
 
 
 class KeepsLast(TracingProcess):
@@ -170,7 +171,7 @@ def test_memory_and_operations_match_a_count_by_hand(tracer):
     assert all_reduces(tracer.text()) == 0
     assert tracer.last.programs["validation"][0].beside == pytest.approx(2 * weights, rel=0.05)
     result = compiled(tracer, "v6e-1")
-    assert 3 * weights < result.memory < 4.5 * weights  # Adam's two averages, updated in place, and the gradient
+    assert 3 * weights < result.memory < (4.5 + COPIES) * weights  # Adam's two averages, and the gradient
     assert result.flops == pytest.approx(3 * 2 * bs * width**2, rel=0.1)
     assert result.capacity == target("v6e-1").capacity
 

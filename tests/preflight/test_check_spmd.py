@@ -1,7 +1,7 @@
 """`xla_check` under SPMD: whole and split weights, and a model on the `meta` device."""
 
 from hf_jobs import *
-from test_check import ESTIMATES, KeepsLast, Peek, peak_memory
+from test_check import COPIES, ESTIMATES, KeepsLast, Peek, peak_memory
 
 from fastai_xla.check import measure
 from fastai_xla.options import Options
@@ -31,7 +31,7 @@ def square(width, *middle, device="meta"):
 def test_whole_weights_are_on_every_chip_and_the_batch_is_split(tracer):
     result, weights = check(tracer, square(1024, device="cpu"), shard=False), 4 * 1024**2
     assert re.search(r'tensor<32x32xf32> \{mhlo.sharding = "\{devices=\[8,1\]', tracer.text())
-    assert 3 * weights < result.memory < 6 * weights  # Adam's two averages, and the gradient
+    assert 3 * weights < result.memory < (4.5 + COPIES) * weights  # Adam's two averages, and the gradient
     assert result.flops == pytest.approx(3 * 2 * 4 * 1024**2, rel=0.1) and result.replayed
 
 
