@@ -122,10 +122,11 @@ class OwnLoss:
         if len(labels) == 1 and isinstance(pred, Tensor) and isinstance(y, Tensor):
             if self._problem() == "single_label_classification" and are_classes(y) and pred.shape[:-1] == y.shape:
                 each = F.cross_entropy(pred.float().reshape(-1, pred.shape[-1]), y.reshape(-1).long(), reduction="none")
-                counts: Tensor = (y != IGNORED).view(rows, -1).sum(1)
-                return each.view(rows, -1).sum(1) / counts.clamp(min=1)
+                return each.view(rows, -1).sum(1) / (y != IGNORED).view(rows, -1).sum(1).clamp(min=1)
             if self._problem() != "single_label_classification" and pred.numel() == y.numel():
-                func: Any = F.mse_loss if self._problem() == "regression" else F.binary_cross_entropy_with_logits
+                func: Callable[..., Tensor] = (
+                    F.mse_loss if self._problem() == "regression" else F.binary_cross_entropy_with_logits
+                )
                 each = func(pred.float().reshape(rows, -1), y.float().reshape(rows, -1), reduction="none")
                 return each.mean(1)
         raise ValueError("This model's own loss cannot be had for each item. Give `hf_learner` a `loss_func`.")
