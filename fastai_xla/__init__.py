@@ -22,6 +22,7 @@ Modules:
 - `fastai_xla.backend.loops`: Work through large tensors a block at a time, in one of XLA's own loops.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
 - `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others.
+- `fastai_xla.backend.placeholders`: Device tensors with a shape and a split, and no memory.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
 - `fastai_xla.backend.reads`: Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
@@ -119,8 +120,11 @@ Modules:
 - `fastai_xla.patches.unseen`: Patches that let replay see them.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
+- `fastai_xla.preflight.estimate`: Compile a traced graph for the CPU, without running it, and read what it would cost.
+- `fastai_xla.preflight.hlo`: The arithmetic, the gathers and the operations of a program, from XLA's text of it.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
+- `fastai_xla.preflight.stand_ins`: Tensors in place of those that this machine need not hold, or cannot.
 - `fastai_xla.replay.arguments`: Put a call's arguments into a form that a graph can take at every step.
 - `fastai_xla.replay.bundles`: Small tensors that enter and leave a graph as one.
 - `fastai_xla.replay.cache`: The tapes that a learner has recorded, and their compiled graphs.

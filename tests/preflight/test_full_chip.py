@@ -14,7 +14,7 @@ FULL = [
     "Error loading program: Attempting to reserve 13.50G at the bottom of memory. That was not possible.",
 ]
 OTHERS = [
-    "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory in memory space vmem. Used 32.42M of 16.00M",
+    "RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Ran out of memory in memory space vmem. Used 32.42M.",
     "RESOURCE_EXHAUSTED: Out of memory allocating 137438953472 bytes.",
 ]
 
