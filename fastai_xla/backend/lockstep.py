@@ -61,4 +61,5 @@ class Turns:
         self.barrier()
         values = list(self._values.values())
         self.barrier()
+        del self._values[threading.get_ident()]  # a replica's backward pass may have a thread of its own
         return values

@@ -22,8 +22,9 @@ from types import SimpleNamespace
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
+import torch_xla.utils.checkpoint  # so that it is there to be patched
 from torch import Tensor
-from torch_xla.distributed import parallel_loader, spmd
+from torch_xla.distributed import parallel_loader
 
 # Importing torch_xla puts its own GRU there, which refuses packed sequences and is not the class of the user's layers.
 torch.nn.GRU = torch.nn.modules.rnn.GRU  # type: ignore[misc]
@@ -149,17 +150,13 @@ def in_own_type(value: Tensor) -> None:
 class Graphs:
     "Inspects, compiles and runs traced graphs, with the calls behind torch_xla's own `torch.compile` back end."
 
-    # These work on the trace where a `TorchFunctionMode` does not see it.
-    unseen_calls = (
-        (spmd, "mark_sharding"),
-        (xm, "optimization_barrier_"),
-        (xm, "get_rng_state"),
-        (xm, "set_rng_state"),
-    )
-
     def precision(self) -> str:
         "Of multiplications."
         return str(_C._xla_get_mat_mul_precision())
+
+    def use_in_thread(self, device: torch.device) -> None:
+        "Make `device` this thread's default, as `xmp.spawn` does for a replica's own thread."
+        _C._xla_set_default_device(str(device))
 
     def can_replay(self) -> bool:
         return all(hasattr(_C, name) for name in REPLAY)

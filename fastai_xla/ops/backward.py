@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from fastai_xla.ops.registry import wraps
+from fastai_xla.patches import unseen
 from fastai_xla.util import trees
 
 # %% ../../nbs/ops/backward.ipynb #0cece17d
@@ -42,7 +43,7 @@ def leaves(losses: object) -> list[Tensor]:
 
 @wraps(
     Tensor.backward,
-    torch.autograd.backward,
+    unseen.backward,
     reason="The gradient of a sum is an expanded view. PyTorch sees that from its strides and stores a copy, but"
     " XLA's tensors have no strides, so clipping or averaging it would give wrong numbers.",
 )

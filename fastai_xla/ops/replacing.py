@@ -33,7 +33,7 @@ from fastai_xla import ops
 from fastai_xla.backend import modes
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
 from fastai_xla.ops import reading, registry
-from fastai_xla.patches import moves, settings, table
+from fastai_xla.patches import moves, settings, table, unseen
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
 for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):  # each makes its entries in the registry
     importlib.import_module(_module.name)
 
-BACKWARD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+BACKWARD = (Tensor.backward, unseen.backward, torch.autograd.grad)
 _no_torch_function: Any = torch._C.DisableTorchFunction
 
 # %% ../../nbs/ops/replacing.ipynb #64a8b893

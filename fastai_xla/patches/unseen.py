@@ -2,9 +2,8 @@
 
 Patch the PyTorch calls that bypass `__torch_function__`, so that replay sees them.
 
-A `TorchFunctionMode` sees PyTorch's functions, but not `as_subclass`, nor the entry to code that works on tensors by other
-means: an `autograd.Function`, whose `backward` is Python that no replay would run, TorchScript, `torch.func`'s transforms,
-and hooks on saved tensors. Nor does it see a tensor made into a `Parameter` or a `Variable`, or the sorting by device behind
+A `TorchFunctionMode` sees PyTorch's functions, but not `as_subclass` or `torch.autograd.backward`, nor the entry to code that works on tensors by other
+means: TorchScript, `torch.func`'s transforms, and hooks on saved tensors. Nor does it see a tensor made into a `Parameter` or a `Variable`, or the sorting by device behind
 `clip_grad_norm_` and `AveragedModel`, which would take a placeholder's device for the real one.
 
 Outside a mode the patches only pass the call on. Under one, a
@@ -58,7 +57,6 @@ def _in_sight(function: Function, visible: Function) -> Function:
 
 # %% ../../nbs/patches/unseen.ipynb #0ff4ad0c
 OUT_OF_SIGHT = {  # with the report's words for each
-    "torch.autograd:Function.apply": "an `autograd.Function`",
     "torch:Tensor._make_subclass": "the making of a `Parameter`",
     "torch:_C.ScriptFunction.__call__": "TorchScript",
     "torch:_C.ScriptMethod.__call__": "TorchScript",
@@ -95,6 +93,25 @@ def as_subclass(t: Tensor, cls: type) -> Any:
 @patches("torch:as_subclass", reason="fastai casts its tensors with this, which no mode sees.", optional=True)
 def _visible_casts(stock: Function) -> Function:
     return as_subclass
+
+
+_backward = torch.autograd.backward
+
+
+def backward(
+    tensors: Any, grad_tensors: Any = None, retain_graph: Any = None, create_graph: bool = False, **rest: Any
+) -> None:
+    "`torch.autograd.backward`, as a mode sees it."
+    if _in_mode():
+        named = dict(rest, grad_tensors=grad_tensors, retain_graph=retain_graph, create_graph=create_graph)
+        handle_torch_function(backward, (), tensors, **named)
+    else:
+        _backward(tensors, grad_tensors, retain_graph, create_graph, **rest)
+
+
+@patches("torch.autograd:backward", reason="No mode sees it, unlike `Tensor.backward` and `torch.autograd.grad`.")
+def _visible_backward(stock: Function) -> Function:
+    return backward
 
 
 @patches("torch:_C.ScriptFunction.__call__", reason="A scripted function can be replayed if it runs as its Python.")

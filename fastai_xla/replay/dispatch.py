@@ -42,7 +42,7 @@ def call(step: TapedStep, func: Function, args: Arguments, kwargs: Keywords) -> 
         return func(*args, **kwargs)
     step.stop_following()
     step.live.expose(tensors)
-    result = step.trace(func, args, kwargs)
+    result = step.make(func, args, kwargs)
     step.live.needs_sync |= getattr(func, "__name__", "") not in QUESTIONS
     step.copies.see(func, args, kwargs, result)
     return result
@@ -50,7 +50,8 @@ def call(step: TapedStep, func: Function, args: Arguments, kwargs: Keywords) -> 
 
 def on_tape(step: TapedStep, tape: Tape, func: Function, args: Arguments, kwargs: Keywords) -> Any:
     "Follow the call on `tape`, or record it there. Raises `Unreplayable` if a tape cannot hold it."
-    number, bare, named = numbers.take_out(func, args, kwargs) if func in numbers.OPERANDS else (None, args, kwargs)
+    may_vary = func in numbers.OPERANDS and not step.fixes_numbers
+    number, bare, named = numbers.take_out(func, args, kwargs) if may_vary else (None, args, kwargs)
     fields = *tape.signature(func, bare, named), tuple(tape.new_inputs)
     node = tape.node.children.get(fields)
     if node and not step.builder:

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
+from fastai_xla.patches.callouts import Numbered
 from fastai_xla.util import trees
 
 # %% ../../nbs/replay/host_copies.ipynb #8b6f47a8
@@ -79,6 +80,8 @@ class HostCopies:
         if type(first) is list and first:
             lead = first[0]
         if id(lead) not in self._copies and "out" not in kwargs and isinstance(lead, Tensor):
+            return
+        if isinstance(lead, Numbered):  # its calls are autograd's business, which the host must not repeat
             return
         made = [] if type(result) in NO_TENSOR else trees.tensors(result)
         if not made and not _changes_argument(func, kwargs):

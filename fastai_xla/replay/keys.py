@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
+from fastai_xla.patches.callouts import Numbered
 
 # %% ../../nbs/replay/keys.ipynb #55730f41
 VALUES = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -60,19 +61,26 @@ class Key(NamedTuple):
         Hashable, ...
     ]  # the specs of the tensors from outside the step that this call is the first to use
 
-    def call(self, values: Mapping[int, Tensor] | Sequence[Tensor]) -> tuple[Function, Arguments, Keywords]:
-        "The call, on the tensors that `values` has in its slots."
+    @property
+    def is_entry(self) -> bool:
+        "Whether the call is to a method of a `Numbered`."
+        return any(type(part) is tuple and part[0] is Numbered for part in self.arguments[:1])
+
+    def call(self, values: Mapping[int, object] | Sequence[Tensor]) -> tuple[Function, Arguments, Keywords]:
+        "The call, on what `values` has: each tensor in its slot, and each `Numbered` at its number's complement."
         arguments, count = rebuild((tuple, *self.arguments), values), len(self.arguments) - len(self.keywords)
         return self.func, arguments[:count], dict(zip(self.keywords, arguments[count:], strict=True))
 
 
-def rebuild(part: object, values: Mapping[int, Tensor] | Sequence[Tensor]) -> Any:
+def rebuild(part: object, values: Mapping[int, object] | Sequence[Tensor]) -> Any:
     "The argument whose description is `part`."
     if type(part) is Slot:
         return values[part.index]
     if type(part) is not tuple:
         return part
     cls, *rest = part
+    if cls is Numbered:
+        return values[~rest[0]]
     if cls is Value:
         return rest[0]("nan") if rest[1] is None and rest[0] is not type(None) else rest[1]
     parts = [rebuild(p, values) for p in rest]
@@ -83,7 +91,7 @@ def involves_device(part: object) -> bool:
     "Whether a description has a tensor on the device, or asks for one."
     if type(part) is tuple:
         return any(map(involves_device, part))
-    return type(part) is Slot or names_device(part, "xla")
+    return type(part) is Slot or part is Numbered or names_device(part, "xla")
 
 # %% ../../nbs/replay/keys.ipynb #05da7bee
 (UNHELD,) = map(sys.getrefcount, [object()])  # the reference count of an object that only one container holds

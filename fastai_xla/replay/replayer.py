@@ -13,6 +13,7 @@ on each side of it.
 | When two calls count as the same | `keys`, `tape`, `arguments`, `numbers` |
 | What becomes of a call, or of a read | `dispatch`, `reader`, `host_copies` |
 | What happens on a cache miss, and what the report says of it | `states`, `misses` |
+| Gradient checkpointing and `autograd.Function`s | `backward`, `patches.callouts` |
 | How a trace becomes a graph, and how that runs | `graph`, `cache`, `runner` |
 | Where the weights are between steps | `live`, `bundles` |"""
 
@@ -22,8 +23,9 @@ on each side of it.
 __all__ = []
 
 # %% ../../nbs/replay/replayer.ipynb #1d711c72
+import functools
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -32,7 +34,9 @@ from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, users_line
 from fastai_xla.patches import table, unseen
+from fastai_xla.patches.callouts import Numbered, join_step
 from fastai_xla.replay import dispatch
+from fastai_xla.replay.backward import PASSES, Callouts
 from fastai_xla.replay.cache import GraphCache
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, no_torch_function
 from fastai_xla.replay.misses import Misses
@@ -68,6 +72,7 @@ class Replayer(TorchFunctionMode):
         self._cache, self._runner, self._misses = GraphCache(replica, self.live), Runner(replica, self.live), Misses()
         self._reader = Reader(self._cache, self._runner, self.stop_early, lambda func: self.note_read(func))
         self._step: TapedStep | None = None
+        self._callouts: Callouts | None = None
         self._entered = self._separated = False
 
     def forget(self) -> None:
@@ -99,6 +104,7 @@ class Replayer(TorchFunctionMode):
             self.forget()
         with self.aside(write_back=False), torch.autograd.set_multithreading_enabled(False):
             self._step = step = TapedStep(replica, self.live, self.trace, batch, seed, training, replayed=tries)
+            outer_callouts, self._callouts = self._callouts, Callouts(step, self._as_now)
             step.later = self._misses.later_reasons(group) if tries else None
             for t, value in zip(batch, on_host, strict=False):
                 step.copies.add(t, value)
@@ -113,7 +119,8 @@ class Replayer(TorchFunctionMode):
                         step.leave_tape()
                 raise
             finally:
-                self._step, self._entered, replica.step = None, entered, None
+                self._callouts.close()
+                self._step, self._entered, replica.step, self._callouts = None, entered, None, outer_callouts
                 self._cache.nodes += step.recorded
         if any(UNSEEN in reason for reason in step.reasons):  # whatever did that must never be given a placeholder
             self.forget()
@@ -170,7 +177,12 @@ class Replayer(TorchFunctionMode):
     def run_graph(self) -> None:
         "Run the step so far. Calls are traced from here on."
         step, replica = self._current, self.replica
+        assert self._callouts
+        if step.tape and self._callouts.is_busy:
+            step.give_up(f"the cores meet within gradient checkpointing or an `autograd.Function` at {users_line()}")
         with no_torch_function():
+            if step.tape:
+                self._callouts.free()
             graph = self._cache.find(step.tape) if step.tape and step.is_following else None
             if not (graph and replica.agree_to_replay(graph.hash)):
                 step.leave_tape()
@@ -236,6 +248,24 @@ class Replayer(TorchFunctionMode):
         self.live.write_back()
         self.live.needs_sync = True
 
+    def _join(self, step: TapedStep, new: Numbered) -> None:
+        if step.tape and self._callouts:
+            self._callouts.add(new)
+        else:  # it runs as it does outside a step, and may take any weight
+            self.live.write_back()
+            self.live.needs_sync = True
+
+    def _as_now(self) -> Callable[[], AbstractContextManager[None]]:
+        return functools.partial(self._in_callout, self.rewrites)
+
+    @contextmanager
+    def _in_callout(self, rewrites: dict[Function, Function]) -> Iterator[None]:
+        "A backward pass within another is only a part of that, so it is not rewritten."
+        if not rewrites.keys().isdisjoint(PASSES):
+            rewrites = {func: rewrite for func, rewrite in rewrites.items() if func not in PASSES}
+        with self.rewriting(rewrites), self:
+            yield
+
     # A call
 
     def feed(self, value: Tensor, copy: bool = True) -> Tensor:
@@ -281,4 +311,8 @@ class Replayer(TorchFunctionMode):
                 return self.feed(value.nonzero())
         if func is unseen.out_of_sight:
             return self._go_out_of_sight(step, args[0])
+        if func is join_step:
+            return self._join(step, args[0])
+        if step.numbered and step.tape and func in PASSES and self._callouts:
+            return self._callouts.backward(func, args, kwargs)
         return dispatch.call(step, func, args, kwargs)

@@ -26,20 +26,22 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, users_line
+from fastai_xla.patches import unseen
+from fastai_xla.patches.callouts import Numbered, StopRecomputation
 from fastai_xla.replay import numbers
 from fastai_xla.replay.bundles import Bundle
 from fastai_xla.replay.graph import GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import Live, Unreplayable, no_torch_function
 from fastai_xla.replay.misses import LaterReasons, changes_at
-from fastai_xla.replay.tape import Node, Tape
+from fastai_xla.replay.tape import STOPS, Node, Tape
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/replay/states.ipynb #838cf8aa
 Trace = Callable[[Function, Arguments, Keywords], Any]  # makes a call on the device
-BACKWARD = (Tensor.backward, torch.autograd.backward)
+BACKWARD = (Tensor.backward, unseen.backward)
 
 
 def upload_marker(shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -70,10 +72,18 @@ class TapedStep:
     cache_miss: str = "the graph changes from step to step"  # where it left the tape
     copies: HostCopies = field(default_factory=HostCopies)
     followed: Tape | None = None  # it may have calls that `copies` has not seen
+    numbered: list[Numbered] = field(default_factory=list)  # its callouts, and the backward passes that have any
+    fixes_numbers: int = 0  # while it is above 0, no number becomes an input of the graph
 
     @property
     def is_following(self) -> bool:
         return self.tape is not None and self.builder is None
+
+    def make(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
+        "Make a call on the device."
+        if args and isinstance(args[0], Numbered) and not args[0].is_traced:
+            return func(*args, **kwargs)
+        return self.trace(func, args, kwargs)
 
     def current_copies(self) -> HostCopies:
         "`copies`, once it has seen every call so far."
@@ -126,7 +136,7 @@ class TapedStep:
                 builder.take_from(bundles)
             except Unreplayable as reason:
                 self.give_up(f"the step {reason} at {users_line()}")
-            values = dict(tape.inputs)
+            values: dict[int, Any] = {**tape.inputs, **{~each.number: each for each in self.numbered}}
             for position, node in enumerate(tape.path):
                 grad, autocast = node.key.grad_enabled, node.key.autocast
                 with torch.set_grad_enabled(grad), torch.autocast("xla", autocast or torch.bfloat16, bool(autocast)):
@@ -159,6 +169,8 @@ class TapedStep:
                 parent.children[node.key] = node
                 node.signature = None if node.collective else node.signature
                 self.recorded += 1
+        if result is STOPS:
+            raise StopRecomputation
         return result
 
     def _trace_at(
@@ -178,7 +190,10 @@ class TapedStep:
             number = builder.upload(~index, torch.tensor(number, dtype=torch.float32))
         if number is not None:
             args, kwargs = numbers.put_in(func, args, kwargs, number)
-        result = self.trace(func, args, kwargs)
+        try:
+            result = self.make(func, args, kwargs)
+        except StopRecomputation:
+            return STOPS
         if name_of(func) == "data" and result is None:
             builder.note_new_data(args[0], node.line)
         return result.clone() if isinstance(number, Tensor) and func in numbers.POWERS else result

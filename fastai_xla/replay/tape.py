@@ -31,6 +31,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place
+from fastai_xla.patches.callouts import Numbered, StopRecomputation
 from fastai_xla.replay import numbers
 from fastai_xla.replay.keys import SLOTS, UNHELD, VALUES, Constants, Key, Slot, Value
 from fastai_xla.replay.live import Live, TensorSpec, Unreplayable
@@ -76,6 +77,7 @@ class Answer:
 
 ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
 CACHE_MISS = object()
+STOPS = object()  # the result of a call that ends a recomputation, which it does by raising an exception
 _OTHER_VALUES = np.generic, type, complex, Enum
 
 
@@ -197,8 +199,10 @@ class Tape:
             return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > UNHELD}
         found = {i: self.tensor(i) for i in range(len(self._refs)) if i not in self.inputs}
         held = {i for i, count in zip(found, map(sys.getrefcount, found.values()), strict=True) if count > UNHELD}
-        # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss's history.
-        return {i: t for i, t in found.items() if t is not None and (i in held or not (t.is_leaf and t.requires_grad))}
+        # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss, as does its gradient.
+        leaves = [t for i, t in found.items() if t is not None and i not in held and t.is_leaf and t.requires_grad]
+        passing = {id(x) for t in leaves for x in (t, t.grad)}
+        return {i: t for i, t in found.items() if t is not None and (i in held or id(t) not in passing)}
 
     def line_of(self, slot: int, changing: bool = False) -> str:
         "Where the step first met the tensor in `slot`, or with `changing` where it last changed that in place."
@@ -267,6 +271,8 @@ class Tape:
             part = torch.Size if cls is torch.Size else tuple, *self.describe_all(x)
             if self._held is not None or not all(type(y) in VALUES for y in x):
                 return part
+        elif isinstance(x, Numbered):
+            return Numbered, x.number
         else:
             self.unusual.append(x)
             return None
@@ -309,6 +315,8 @@ class Tape:
         held, first, self._recalled = self._held, self._recalled, len(self.path)
         assert held is not None
         for position, node in enumerate(self.path[first:], first):
+            if node.result is STOPS or node.key.is_entry:
+                continue
             if not node.slots or matters(held[node.slots[0]]) or "out" in node.key.keywords:
                 func, args, kwargs = node.key.call(held)
                 if (number := self.number_at(position)) is not None:
@@ -320,6 +328,8 @@ class Tape:
         if isinstance(result, Tensor) and result.device.type == "xla" and result.layout == torch.strided:
             index = self.slot_of(result)
             return Made(self.add(result) if index is None else index, type(result), template_of(result))
+        if result is STOPS:
+            return result
         if _is_answer(result):
             return Answer(result)
         if isinstance(result, tuple | list):
@@ -339,9 +349,11 @@ class Tape:
             elif (t := held[index]).is_meta and t.shape != result.template.shape:  # as after `squeeze_`
                 t.data = result.template
             return t
+        if result is STOPS:
+            raise StopRecomputation
         return result.value if type(result) is Answer else type(result)([self.answer(part) for part in result])
 
-    def fill(self, result: Any, real: Any, values: dict[int, Tensor]) -> None:
+    def fill(self, result: Any, real: Any, values: dict[int, Any]) -> None:
         "Put the `real` result of a call that was followed into its placeholders, and into `values`."
         if type(result) is Made:
             if result.index not in values:
@@ -350,6 +362,6 @@ class Tape:
                 else:
                     swap(t, real)
                 values[result.index] = t
-        elif type(result) is not Answer:
+        elif type(result) is not Answer and result is not STOPS:
             for part, real_part in zip(result, real, strict=True):
                 self.fill(part, real_part, values)

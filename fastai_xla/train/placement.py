@@ -32,7 +32,6 @@ from fastai_xla.objects.walk import walk
 from fastai_xla.ops.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.patches.moves import hook_moves, swap_in
 from fastai_xla.patches.pretrained import save_through
-from fastai_xla.patches.recomputation import hook_checkpoint
 from fastai_xla.patches.transformers import prepare_transformers
 from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
@@ -94,7 +93,6 @@ class Placement:
         "Move whatever is not there yet."
         replica = self.replica
         prepare_transformers()
-        hook_checkpoint()
         hook_moves()
         save_through(self.learn.model, replica)
         moving = [t for t in self._tensors() if t.device.type != "xla"]

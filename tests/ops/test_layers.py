@@ -462,6 +462,7 @@ def lora_learner(cores, reentrant=False):
 @pytest.mark.parametrize("make", [lora_learner, *in_full(partial(lora_learner, reentrant=True), timm_learner)])
 def test_a_librarys_checkpointing(cores, make):
     learn = both(cores, "fit", 1, 0.3, make=make)
+    assert learn.xla_report().replayed and not learn.xla_report().traced_because
     assert "optimization_barrier" in program(learn, cores)
 
 

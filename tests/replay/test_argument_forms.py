@@ -101,12 +101,11 @@ def test_a_loss_that_mixes_its_items_on_the_host(cores, name):
     assert "keep it on the device" in " ".join(report.traced_because)
 
 
-def test_a_loss_that_takes_its_items_out_of_sight_on_the_host_warns(cores):
+def test_a_loss_that_takes_its_items_out_of_sight_on_the_host_is_refused(chosen):
     def loss(pred, y):
         return each(pred, y).mean() / torch.LongTensor(y.cpu()).sum().to(y.device)
 
-    with pytest.warns(UserWarning, match="may differ from plain fastai's"):
-        learner(cores, loss_func=loss).xla_fit(1, num_cores=cores)
+    assert "Pass `spmd=True`" in refusal(learner(chosen, loss_func=loss), chosen)
 
 
 @on(1)
