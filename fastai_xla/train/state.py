@@ -43,3 +43,4 @@ class PassState:
     is_watched: bool = False
     tally: Tally | None = None
     keeps_host_batch: bool = False  # no callback changes the batch, so the host's copy is the one to keep
+    is_read: dict[tuple[object, ...], bool] = field(default_factory=dict)  # what `unread` has found out

@@ -41,6 +41,7 @@ from fastai_xla.ops.replacing import replacements
 from fastai_xla.options import Options
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
+from fastai_xla.train import unread
 from fastai_xla.train.averaging import Averaging
 from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
@@ -105,6 +106,7 @@ class Step:
                 return
             learn.iter = i
             learn._split(b)
+            del b  # or the graph would have to return it
             try:
                 fire("before_batch")
                 # Forward
@@ -272,6 +274,7 @@ class Step:
         # adding a logger needs no compile.
         if self._can_replay and now.has_loss and isinstance(loss := learn.loss, Tensor):
             now.spare_loss = loss, self._copy(loss)
+        unread.let_go(learn, self.events, self.of_pass)
         self.replayer.run_graph()
 
     # What the adapters of fastai's callbacks use

@@ -161,7 +161,7 @@ PYTHON_MATTERS = {  # the layer, and why it is traced if it is
     "read": (lambda: Lambda(lambda x: x * 2 if x.abs().mean() > 0 else x), None),
     "read of its state": (ReadingItsCount, None),
     "shape": (lambda: Stateful(lambda x, n, calls: x.roll(len(calls), 1)), "changes each time it reaches `roll` at"),
-    "function": (late(lambda x, calls: Reversal.apply(x, calls)), "an `autograd.Function` runs at"),
+    "function": (late(lambda x, calls: Reversal.apply(x, calls)), None),
     "gradient hook": (late(hook_gradient), "`register_hook` is given a function at"),
     "vmap": (late(lambda x, calls: torch.vmap(torch.sin)(x)), "`vmap` runs at"),
     "exception": (late(caught), "`view` raises an exception at"),
@@ -244,13 +244,13 @@ def test_a_tensor_made_out_of_sight_at_every_step(cores, source):
 
 def test_every_reason_to_trace_is_named(cores):
     def layer(x):
-        x = Reversal.apply(x, [])
+        x = torch.vmap(torch.sin)(x)
         return x + torch.special.bessel_j0(x.detach())
 
     with pytest.warns(UserWarning, match="bessel"):
         (learn := learner(cores, lambda: mlp(Lambda(layer)))).xla_fit(1, num_cores=cores)
     function, fallback = learn.xla_report().traced_because
-    assert "`x = Reversal.apply(x, [])`" in function and "`aten::special_bessel_j0`" in fallback
+    assert "`x = torch.vmap(torch.sin)(x)`" in function and "`aten::special_bessel_j0`" in fallback
 
 
 def assert_reasons(learn, *sources):
@@ -263,11 +263,11 @@ def assert_reasons(learn, *sources):
 
 @on(1)
 @pytest.mark.filterwarnings("ignore:The step keeps recompiling")
-@pytest.mark.parametrize("first", [[], ["Reversal.apply", "register_hook"]])
+@pytest.mark.parametrize("first", [[], ["torch.vmap", "register_hook"]])
 def test_reasons_behind_the_first_are_named(cores, first):
     def layer(x, number, calls):
         if first:
-            x = hook_gradient(Reversal.apply(x, []), calls)
+            x = hook_gradient(torch.vmap(torch.sin)(x), calls)
         x = x.roll(len(calls), 1) * number
         part = x[:, : len(calls) % 16 + 1]
         return x + part.reshape(len(x), part.shape[1]).mean(1, keepdim=True)
@@ -559,8 +559,13 @@ def test_without_the_private_calls_steps_are_traced(cores):
     assert learn.xla_report().traced_because == ["this torch_xla lacks the calls that replay needs"]
 
 
+class KeepsPrediction(Callback):
+    def after_batch(self):
+        self.shape = self.pred.shape
+
+
 @on(1)
-@pytest.mark.parametrize("case, each_step", [("replayed", 0), ("traced", 1), ("large outputs", 1)])
+@pytest.mark.parametrize("case, each_step", [("replayed", 0), ("traced", 1), ("large outputs", 1), ("unread", 0)])
 def test_the_host_works_ahead_of_the_device(cores, case, each_step):
     "A traced step waits for the last one only once it is traced. A replayed one does not, unless it needs much memory."
 
@@ -583,5 +588,6 @@ def test_the_host_works_ahead_of_the_device(cores, case, each_step):
     def repeating():
         return nn.Sequential(mlp(), Lambda(lambda x: x[:, None].expand(-1, 7000, -1).flatten(1)))
 
-    learn = learner(model=repeating if case == "large outputs" else mlp, metrics=None)
+    learn = learner(model=repeating if case in ("large outputs", "unread") else mlp, metrics=None)
+    learn.add_cbs([KeepsPrediction()] * (case == "large outputs"))
     assert learn.xla_run(added_by_16_steps, num_cores=cores, replay=case != "traced") == 16 * each_step
