@@ -111,6 +111,8 @@ Modules:
 - `fastai_xla.ops.unrolling`: Turn a call that takes several numbers into calls that take one.
 - `fastai_xla.ops.windows`: Sliding windows and sampling at a grid, without a CPU fallback.
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
+- `fastai_xla.patches.callouts`: The user's Python that a backward pass calls.
+- `fastai_xla.patches.functions`: An `autograd.Function` in a form that can be replayed.
 - `fastai_xla.patches.gru`: Undo torch_xla's replacement of `nn.GRU`.
 - `fastai_xla.patches.moves`: Keep a weight the same object, wherever it goes.
 - `fastai_xla.patches.recomputation`: `torch.utils.checkpoint` on XLA, whoever calls it.
@@ -126,6 +128,7 @@ Modules:
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
 - `fastai_xla.preflight.stand_ins`: Tensors in place of those that this machine need not hold, or cannot.
 - `fastai_xla.replay.arguments`: Put a call's arguments into a form that a graph can take at every step.
+- `fastai_xla.replay.backward`: Replay a backward pass that calls the user's Python.
 - `fastai_xla.replay.bundles`: Small tensors that enter and leave a graph as one.
 - `fastai_xla.replay.cache`: The tapes that a learner has recorded, and their compiled graphs.
 - `fastai_xla.replay.dispatch`: What becomes of one PyTorch call in a step.
@@ -163,8 +166,10 @@ Modules:
 - `fastai_xla.train.state`: All that lasts for one step, and all that lasts for one pass, each as one object.
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
+- `fastai_xla.train.unread`: Keep a large batch or prediction out of the step's results.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
 - `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
+- `fastai_xla.util.coroutines`: Suspend a function anywhere in its stack, C++ frames included.
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.

@@ -178,6 +178,9 @@ class Graphs:
         t.copy_(value)
         if torch_xla.runtime.is_spmd():
             _C._replace_xla_tensor(t, value)
+            if not torch._is_functional_tensor_base(t):  # as a copied `Parameter` is not, whose base has that operation
+                torch._functionalize_commit_update(t)
+                torch._functionalize_sync(t)
 
     def graph_hash(self, outputs: Sequence[Tensor]) -> bytes:
         return bytes(_C._get_graph_hash(list(outputs)))

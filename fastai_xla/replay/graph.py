@@ -219,7 +219,9 @@ class GraphBuilder:
             now = None if grad is None else tape.slot_of(grad)
             now = tape.add(grad) if grad is not None and now is None else now
             grads += [(slot, now)] * (now != before)
+        wanted = {*tape.kept(bases=False), *(now for _, now in grads)}
         kept, watched = tape.kept(), self._watched()
+        only_bases = kept.keys() - wanted  # a graph's results are not views, and so need none
         if reasons := dict.fromkeys(self._obstacles(kept, watched, overwrite)):
             raise Unreplayable(*reasons)
         changed = dict[Place, Tensor](self._changed().items())
@@ -229,7 +231,7 @@ class GraphBuilder:
         # XLA's depth-first scheduler begins with the last result. A bundle needs the whole backward pass, and to begin
         # with it would keep every layer's input and gradient until the large weights' turn came.
         in_order = *((bundle, changed[bundle]) for bundle in self.bundled), *changed.items(), *kept.items()
-        results = {place: t for place, t in in_order if place not in inside}
+        results = {place: t for place, t in in_order if place not in inside and place not in only_bases}
         graph, outputs, donated, wiring = self._graph(results, grads, overwrite)
         graph = replace(graph, watched=watched)
 
@@ -249,6 +251,7 @@ class GraphBuilder:
                 for t in kept.values():
                     swap(t, template_of(t))
             kept.clear()
+            self.before.clear()  # under SPMD each is now one with its input, and a later `copy_` would change both
             self.replica.wiring.drop_trace()
 
         return graph, finish

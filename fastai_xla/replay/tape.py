@@ -193,8 +193,8 @@ class Tape:
         self._parts[id(t)] = SLOTS[index]
         return index
 
-    def kept(self) -> dict[int, Tensor]:
-        "The tensors that the step has made, and that something still holds."
+    def kept(self, bases: bool = True) -> dict[int, Tensor]:
+        "The tensors that the step has made, and that something still holds. A view holds its base, if `bases` count."
         if self._held is not None:  # a placeholder has nothing but Python to hold it
             return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > UNHELD}
         found = {i: self.tensor(i) for i in range(len(self._refs)) if i not in self.inputs}
@@ -202,6 +202,7 @@ class Tape:
         # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss, as does its gradient.
         leaves = [t for i, t in found.items() if t is not None and i not in held and t.is_leaf and t.requires_grad]
         passing = {id(x) for t in leaves for x in (t, t.grad)}
+        passing.update(id(t._base) for t in found.values() if t is not None and not bases)
         return {i: t for i, t in found.items() if t is not None and (i in held or id(t) not in passing)}
 
     def line_of(self, slot: int, changing: bool = False) -> str:

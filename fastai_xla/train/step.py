@@ -170,7 +170,7 @@ class Step:
             of_pass.is_watched = True
             replica.stats.notes[WATCHED.format(doubt)] = None
         late = self.events.users(True, ("after_batch",))  # their calls come after the graph
-        self.replayer.bundling = not replica.mesh and not any(names_weights(h.cb) for h in late)
+        self.replayer.bundling = not replica.weights_mesh and not any(names_weights(h.cb) for h in late)
 
     def _reasons_to_trace(self) -> list[str]:
         learn = self.learn

@@ -9,7 +9,7 @@ def deep(layers=3):
     return mlp(*(layer for _ in range(layers) for layer in (nn.LayerNorm(16), nn.Linear(16, 16))))
 
 
-@on(1)
+@on(1, "2 spmd")
 @pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW)], ids=["fastai's", "PyTorch's"])
 def test_a_graphs_results_do_not_grow_with_the_layers(cores, opt):
     def sizes_of_last_results(learn):
@@ -42,7 +42,7 @@ class Noting(Callback):
             self.seen.append(self.weight.sum().item())
 
 
-@on(1, 2, full=["2 processes"])
+@on(1, 2, "2 spmd", full=["2 processes"])
 @pytest.mark.filterwarnings("ignore:Every step waits")
 @pytest.mark.parametrize("steps, bundled", [(range(3, 32, 9), True), (range(32), False)], ids=["seldom", "always"])
 def test_one_core_reads_a_weight_between_steps(cores, steps, bundled):
@@ -86,12 +86,32 @@ class Turns(Module):
         return x + (count.mul_(0.9).add_(0.05) if self.training else count)
 
 
-@on(1, 2)
+@on(1, 2, "2 spmd")
 def test_state_that_takes_turns_in_one_graph(cores):
     make = partial(learner, model=lambda: mlp(Turns(), Turns()), dls=LONG)
     learn = both(cores, "fit", 2, make=make)
     assert_close(learn.model[1].counts, [torch.full((16,), 0.5 + sign * 0.5 * 0.9**16) for sign in (-1, 1)])
     assert learn.xla_report().replayed >= 26
+
+
+class PerRow(Module):
+    "Its state has the batch's rows, which SPMD would split among the cores."
+
+    def __init__(self):
+        self.register_buffer("last", torch.zeros(BS, 16))
+
+    def forward(self, x):
+        if not self.training:
+            return x
+        out = x + self.last
+        self.last.lerp_(x.detach(), 0.5)
+        return out
+
+
+@on("2 spmd")
+def test_a_bundle_stays_whole_on_every_core(cores):
+    report = both(cores, "fit", 2, make=partial(learner, model=lambda: mlp(PerRow(), PerRow()), dls=LONG)).xla_report()
+    assert report.replayed >= report.steps - 2 and not report.notes, report
 
 
 @on(1)

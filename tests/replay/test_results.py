@@ -53,6 +53,7 @@ def large_results(learn):
 
 
 @on(1)
+@pytest.mark.filterwarnings("ignore:Every step waits")
 @pytest.mark.parametrize("make, returned", [(Sizes, set()), (ReadsInputs, {4}), (ReadsAtTheEnd, {2})])
 def test_the_converted_batch_and_the_prediction_are_returned_only_to_a_reader(cores, make, returned):
     images(cores, theirs := make()).fit(1)

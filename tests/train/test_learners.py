@@ -143,6 +143,12 @@ def test_a_learner(cores, kind):
     assert not learn.xla_report().reads
 
 
+@on("2 spmd")
+def test_a_copy_of_the_model_is_replayed_under_spmd(cores):
+    "Its weights are views, and the wide one is in no bundle."
+    assert_mostly_replayed(both(cores, "fit", 2, make=partial(learner, model=wide, cbs=Teacher)))
+
+
 @on(2, full=[1, "2 processes"])
 def test_deberta_with_its_own_loss(cores):
     "In Colab's transformers, some of its functions are TorchScript."
