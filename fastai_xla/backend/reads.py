@@ -33,6 +33,7 @@ from fastai_xla.util import trees
 Function = Callable[..., Any]
 Arguments = tuple[Any, ...]
 Keywords = Mapping[str, Any]
+no_torch_function: Any = torch._C.DisableTorchFunction  # around calls of our own, which no mode or subclass is to see
 
 # %% ../../nbs/backend/reads.ipynb #87838e5c
 TORCH = os.path.dirname(torch.__file__)  # a prefix of torch_xla's directory too

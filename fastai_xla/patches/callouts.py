@@ -25,12 +25,11 @@ import torch
 from torch.overrides import handle_torch_function
 from torch.utils import checkpoint
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords
+from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
 
 # %% ../../nbs/patches/callouts.ipynb #9fa34416
 # PyTorch raises it in a recomputation, from the call that saves the last tensor which the backward pass needs.
 StopRecomputation = checkpoint._StopRecomputationError
-no_torch_function: Any = torch._C.DisableTorchFunction
 
 
 class Owner(Protocol):

@@ -13,7 +13,6 @@ __all__ = []
 
 # %% ../../nbs/patches/functions.ipynb #19a3bd19
 import functools
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,9 +20,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.nn.modules._functions import BackwardHookFunction
+from torch.utils.checkpoint import CheckpointFunction
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords
-from fastai_xla.patches.callouts import Callout, entry, join_step, no_torch_function
+from fastai_xla.backend.reads import Arguments, no_torch_function
+from fastai_xla.patches.callouts import Callout, entry, join_step
 from fastai_xla.patches.table import patches
 from fastai_xla.patches.unseen import out_of_sight
 from fastai_xla.util import trees
@@ -63,6 +63,8 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> Arguments:
+        if ctx.callout.cls is CheckpointFunction and not torch.autograd._is_checkpoint_valid():  # type: ignore[no-untyped-call]
+            CheckpointFunction.backward(ctx)  # type: ignore[no-untyped-call]  # its refusal needs the engine's thread
         # Autograd may pass on a tensor that the tape knows already, or may not, so each is made a new one.
         new = [g if g is None else g.view_as(g) if g.requires_grad else g.detach() for g in grads]
         return *ctx.callout.call_out(ctx.saved_tensors, new), None
@@ -81,12 +83,9 @@ class _Application(Callout):
         super().__init__(cls.backward)
         self.cls = cls
 
-    def forward(self, args: Arguments, kwargs: Keywords) -> object:
+    def forward(self, args: Arguments) -> object:
         cls, ctx = self.cls, _Context()
-        if separate := cls.setup_context != torch.autograd.Function.setup_context:
-            bound = inspect.signature(cls.forward).bind(*args, **kwargs)
-            bound.apply_defaults()
-            args = bound.args
+        separate = cls.setup_context != torch.autograd.Function.setup_context
         ctx.needs_input_grad = tuple(isinstance(x, Tensor) and x.requires_grad for x in args)
         self.is_spent = not (torch.is_grad_enabled() and any(ctx.needs_input_grad))
         with torch.no_grad():
@@ -133,19 +132,20 @@ def _obstacle(cls: type) -> str | None:
     return None
 
 
-@patches("torch.autograd:Function.apply", reason="Its `backward` is Python, which a replayed step must run too.")
-def _taken_apart(stock: "classmethod[Any, ..., Any]") -> object:
-    plain: Function = stock.__func__
-
-    @functools.wraps(plain)
-    def apply(cls: Any, *args: object, **kwargs: object) -> object:
+# It lies beneath `Function.apply`, to which a model may hold a reference from before the patch.
+@patches(
+    "torch.autograd.function:_SingleLevelFunction.apply",
+    reason="The `backward` of an `autograd.Function` is Python, which a replayed step must run too.",
+)
+def _taken_apart(inherited: Any) -> object:
+    def apply(cls: Any, /, *args: object, **kwargs: object) -> object:
         if torch._C._is_torch_function_mode_enabled() and set(map(_is_on_device, trees.tensors(args))) != {False}:
             if obstacle := _obstacle(cls):
                 out_of_sight(obstacle)
-            elif not kwargs or cls.setup_context != torch.autograd.Function.setup_context:  # or PyTorch refuses it
+            elif not kwargs:  # which PyTorch refuses
                 join_step(application := _Application(cls))
                 if application.owner:
-                    return application.forward(args, kwargs)
-        return plain(cls, *args, **kwargs)
+                    return application.forward(args)
+        return inherited.__get__(None, cls)(*args, **kwargs)
 
-    return classmethod(apply)  # type: ignore[arg-type]
+    return classmethod(apply)

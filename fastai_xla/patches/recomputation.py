@@ -17,8 +17,9 @@ __all__ = []
 # %% ../../nbs/patches/recomputation.ipynb #8299bcf1
 import functools
 import inspect
+import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from typing import Any
 
@@ -125,17 +126,22 @@ class _WithoutReentry(Region):
             with self._numbers_fixed():
                 yield
         finally:
-            self._close()
+            self.is_spent |= not self._close()  # as in frozen layers
 
     @entry("checkpoint")
     def _open(self, stops_early: bool, options: Arguments, held: list[Tensor]) -> None:
         with checkpoint.set_checkpoint_early_stop(stops_early):
-            self._forward = self._stock(self._on_unpack, *options, *held)
+            self._forward = self._stock(on_unpack := self._on_unpack, *options, *held)
+            self._in_use: Callable[[], object] = weakref.ref(on_unpack)
             next(self._forward)
 
     @entry("checkpoint")
-    def _close(self) -> None:
-        next(vars(self).pop("_forward", iter(())), None)
+    def _close(self) -> bool:
+        "Returns whether autograd has saved anything, and so may ask for a recomputation."
+        if "_forward" not in vars(self):  # the step has failed while it followed its tape
+            return False
+        next(vars(self).pop("_forward"), None)
+        return self._in_use() is not None
 
     def _on_unpack(self, *held: Tensor) -> None:
         self._hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # they are this thread's alone

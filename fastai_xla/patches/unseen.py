@@ -57,6 +57,7 @@ def _in_sight(function: Function, visible: Function) -> Function:
 
 # %% ../../nbs/patches/unseen.ipynb #0ff4ad0c
 OUT_OF_SIGHT = {  # with the report's words for each
+    "torch.autograd:_engine_run_backward": "a `backward` that was imported by name",  # and so is not the patched one
     "torch:Tensor._make_subclass": "the making of a `Parameter`",
     "torch:_C.ScriptFunction.__call__": "TorchScript",
     "torch:_C.ScriptMethod.__call__": "TorchScript",

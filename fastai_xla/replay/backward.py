@@ -28,11 +28,10 @@ from typing import Any
 
 import torch
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, users_line
+from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, no_torch_function, users_line
 from fastai_xla.patches import callouts
 from fastai_xla.patches.callouts import Callout, Numbered, entry
 from fastai_xla.replay import dispatch
-from fastai_xla.replay.live import no_torch_function
 from fastai_xla.replay.states import BACKWARD, TapedStep
 from fastai_xla.util import trees
 from fastai_xla.util.coroutines import Coroutine

@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, names_device, users_line
+from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, names_device, no_torch_function, users_line
 from fastai_xla.replay import arguments, numbers
 from fastai_xla.replay.keys import Key, involves_device
-from fastai_xla.replay.live import Unreplayable, no_torch_function
+from fastai_xla.replay.live import Unreplayable
 from fastai_xla.replay.states import TapedStep, upload_marker
 from fastai_xla.replay.tape import Node, Tape
 from fastai_xla.util import trees

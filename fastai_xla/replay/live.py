@@ -20,11 +20,12 @@ import weakref
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.objects.walk import live_tensors
 from fastai_xla.replay.bundles import Bundle, form_of, join
 from fastai_xla.util.interrupts import uninterrupted
@@ -33,7 +34,6 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/replay/live.ipynb #e1f30080
-no_torch_function: Any = torch._C.DisableTorchFunction  # around calls of our own, which no mode or subclass is to see
 UNSEEN = "a tensor that was computed where replay cannot see"
 
 

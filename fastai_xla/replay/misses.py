@@ -20,10 +20,9 @@ from collections.abc import Hashable
 import numpy as np
 from torch import Tensor
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, names_device, users_line
+from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, names_device, no_torch_function, users_line
 from fastai_xla.replay import arguments, numbers
 from fastai_xla.replay.keys import VALUES
-from fastai_xla.replay.live import no_torch_function
 from fastai_xla.util import trees
 
 # %% ../../nbs/replay/misses.ipynb #95fd0770

@@ -32,13 +32,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, users_line
+from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, is_read, no_torch_function, users_line
 from fastai_xla.patches import table, unseen
 from fastai_xla.patches.callouts import Numbered, join_step
 from fastai_xla.replay import dispatch
 from fastai_xla.replay.backward import PASSES, Callouts
 from fastai_xla.replay.cache import GraphCache
-from fastai_xla.replay.live import UNSEEN, Live, Unreplayable, no_torch_function
+from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
 from fastai_xla.replay.misses import Misses
 from fastai_xla.replay.reader import Reader
 from fastai_xla.replay.runner import Runner

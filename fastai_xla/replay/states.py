@@ -25,14 +25,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, users_line
+from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, no_torch_function, users_line
 from fastai_xla.patches import unseen
 from fastai_xla.patches.callouts import Numbered, StopRecomputation
 from fastai_xla.replay import numbers
 from fastai_xla.replay.bundles import Bundle
 from fastai_xla.replay.graph import GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
-from fastai_xla.replay.live import Live, Unreplayable, no_torch_function
+from fastai_xla.replay.live import Live, Unreplayable
 from fastai_xla.replay.misses import LaterReasons, changes_at
 from fastai_xla.replay.tape import STOPS, Node, Tape
 

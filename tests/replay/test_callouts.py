@@ -67,8 +67,15 @@ def by_keyword(self, x):
     return checkpoint(inner, (x, x.detach()), scale=x.detach().cos(), use_reentrant=False)["out"]
 
 
+def frozen(self, x):
+    "Nothing in it is recomputed. Its function holds a tensor and a view of it, which a replayed step cannot keep."
+    whole = x.detach().cos()
+    return x + checkpoint(partial(torch.add, whole, whole[:1]), use_reentrant=False)
+
+
 def every_form():
     return [
+        Layer(frozen),
         checkpointed(True, Layer(counting), block(nn.BatchNorm1d(16)), Layer(counting)),
         checkpointed(False, Layer(counting), block(nn.BatchNorm1d(16)), Layer(counting)),  # the last is not reached
         checkpointed(False, block(), checkpointed(False, Layer(counting), block()), checkpointed(True, block())),
@@ -138,6 +145,26 @@ def test_the_replayed_graph_recomputes_behind_barriers(cores, reentrant):
 
 
 @on(1)
+def test_checkpoints_beside_accumulated_gradients(cores):
+    make = maker(lambda: [checkpointed(True, block()), checkpointed(False, block())])
+    same_as_plain(cores, lambda cores: make(cores).add_cb(GradientAccumulation(2 * BS)), but=4)
+
+
+@on(1)
+def test_a_reentrant_checkpoint_refuses_autograd_grad_as_in_pytorch(cores):
+    def slope(self, x):
+        return torch.autograd.grad(self.inner(x).sum(), x, create_graph=True)[0]
+
+    def fit(learn):
+        with pytest.raises(RuntimeError, match=r"incompatible with \.grad"):
+            learn.fit(1)
+
+    make = maker(lambda: [Layer(slope, checkpointed(True, block()))])
+    fit(make(1))
+    make(cores).xla_run(fit, num_cores=cores)
+
+
+@on(1)
 def test_torch_xlas_own_checkpoint_is_replayed(cores):
     def theirs(self, x):
         if x.device.type == "cpu":
@@ -188,6 +215,9 @@ class Swish(Function):
         return grad * x.sigmoid() * (1 + x * (1 - x.sigmoid()))
 
 
+scaled = Scaled.apply  # as libraries keep it, from before any patch
+
+
 class Several(Function):
     "Has results of every kind, keeps tensors in both ways, and changes one in place."
 
@@ -230,7 +260,7 @@ class Recomputing(Function):
 
 def annealed(self, x):
     self.runs += [None] * self.training
-    return Scaled.apply(x, 1 - len(self.runs) / 7)
+    return scaled(x, 1 - len(self.runs) / 7)
 
 
 def penalized(self, x):
