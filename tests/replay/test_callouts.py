@@ -70,7 +70,7 @@ def by_keyword(self, x):
 def frozen(self, x):
     "Nothing in it is recomputed. Its function holds a tensor and a view of it, which a replayed step cannot keep."
     whole = x.detach().cos()
-    return x + checkpoint(partial(torch.add, whole, whole[:1]), use_reentrant=False)
+    return x + checkpoint(partial(torch.add, whole, whole[:, :1]), use_reentrant=False)
 
 
 def every_form():

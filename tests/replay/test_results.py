@@ -45,7 +45,7 @@ def large_results(learn):
     def around(inputs, run):
         assert torch.uint8 in {t.dtype for t in inputs}
         outputs = run()
-        found.update(t.ndim for t in outputs if t.nbytes > 2**20)
+        found.add(tuple(t.ndim for t in outputs if t.nbytes > 2**20))
         return outputs
 
     fit_around_graphs(learn, around)
@@ -54,9 +54,9 @@ def large_results(learn):
 
 @on(1)
 @pytest.mark.filterwarnings("ignore:Every step waits")
-@pytest.mark.parametrize("make, returned", [(Sizes, set()), (ReadsInputs, {4}), (ReadsAtTheEnd, {2})])
+@pytest.mark.parametrize("make, returned", [(Sizes, ()), (ReadsInputs, (4,)), (ReadsAtTheEnd, (2,))])
 def test_the_converted_batch_and_the_prediction_are_returned_only_to_a_reader(cores, make, returned):
     images(cores, theirs := make()).fit(1)
     learn = images(cores, ours := make())
-    assert learn.xla_run(large_results, num_cores=cores) == returned and learn.xla_report().replayed >= 4
+    assert learn.xla_run(large_results, num_cores=cores) == {returned} and learn.xla_report().replayed >= 4
     assert vars(ours).get("seen", 0) == pytest.approx(vars(theirs).get("seen", 0), abs=1e-4)
