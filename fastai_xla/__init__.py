@@ -86,14 +86,15 @@ Modules:
 - `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
 - `fastai_xla.learner`: fastai's methods, on every core.
+- `fastai_xla.objects.code`: Tell the user's code from installed code.
+- `fastai_xla.objects.contents`: The one definition of what an object holds.
+- `fastai_xla.objects.generators`: Read and set the state of a random generator, whichever library it is from.
 - `fastai_xla.objects.left_out`: Find the hooks and the optimizer's attributes that PyTorch's pickles leave out.
-- `fastai_xla.objects.parametrized`: Send a module that has parametrizations to another process.
 - `fastai_xla.objects.pickling`: cloudpickle, with tensors sent as raw memory.
-- `fastai_xla.objects.scripts`: Find the Python that `torch.jit.script` or `torch.compile` has wrapped.
-- `fastai_xla.objects.snapshots`: Find everything that an object holds, and tell later what has changed.
+- `fastai_xla.objects.reducers`: Send objects whose ordinary pickle fails, or does not load.
+- `fastai_xla.objects.snapshots`: Tell what has changed in an object, and in all that it holds.
 - `fastai_xla.objects.storages`: Describe, send and rebuild many tensors and arrays at once.
-- `fastai_xla.objects.unloadable`: Send an object whose ordinary pickle would not load.
-- `fastai_xla.objects.walk`: Tell the user's code from installed code, and name what an object holds.
+- `fastai_xla.objects.walk`: Find everything that an object holds.
 - `fastai_xla.ops.attention`: Attention over long texts, a block of scores at a time.
 - `fastai_xla.ops.backward`: Gradients that can be changed in place, and differentiated again.
 - `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
@@ -160,6 +161,7 @@ Modules:
 - `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
 - `fastai_xla.train.lengths`: Pad batches of mixed lengths where nobody can tell, and say why where somebody could.
 - `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
+- `fastai_xla.train.mirrors`: Keep a device tensor equal to the host memory that it shared before it moved.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
@@ -185,11 +187,16 @@ Modules:
 - `fastai_xla.workers.shell`: Figures, `display` and its updates, from a worker to the notebook's cell.
 - `fastai_xla.workers.sigterm`: Put off SIGTERM until a checkpoint is written.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
+- `fastai_xla.workers.transfer.answering`: Pack a worker's changes and its result for the notebook.
 - `fastai_xla.workers.transfer.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
 - `fastai_xla.workers.transfer.arena`: The shared memory in which a call travels.
+- `fastai_xla.workers.transfer.changes`: Find what a call has changed in the objects that it was given.
 - `fastai_xla.workers.transfer.modules`: Send the modules that the user has written as the notebook has them.
-- `fastai_xla.workers.transfer.parcel`: Pack a learner whole, and bring what a worker did to it back into the same objects.
+- `fastai_xla.workers.transfer.parcel`: Pack a call, with its learner whole.
+- `fastai_xla.workers.transfer.remote_call`: What the notebook asks every core to do.
+- `fastai_xla.workers.transfer.series`: Send a growing list of numbers a part at a time.
 - `fastai_xla.workers.transfer.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
+- `fastai_xla.workers.transfer.unpacking`: Load a call on one core.
 - `fastai_xla.workers.transfer.updates`: Make a worker's changes in the notebook's own objects.
 - `fastai_xla.workers.transfer.user_patches`: What the notebook's process has changed in installed code.
 - `fastai_xla.workers.transfer.weights`: Tell which weights are still as the notebook has them."""

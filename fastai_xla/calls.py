@@ -31,7 +31,8 @@ from fastai_xla.workers.progress import Display, warn
 from fastai_xla.workers.shell import Frontend
 from fastai_xla.workers.transfer.answers import Answers
 from fastai_xla.workers.transfer.arena import Arena
-from fastai_xla.workers.transfer.parcel import Call, Parcel
+from fastai_xla.workers.transfer.parcel import Parcel
+from fastai_xla.workers.transfer.remote_call import RemoteCall
 from fastai_xla.workers.transfer.surroundings import Surroundings, runtime_part
 
 # %% ../nbs/calls.ipynb #77974da3
@@ -152,7 +153,9 @@ def banner(hw: hardware.Hardware, cores: int, bs: int | None) -> str:
     return f"Running on {where}" + (f", global batch size {bs}" if bs else "")
 
 
-def run(call: Call, hw: hardware.Hardware, cores: int | None, bs: int | None) -> tuple[object, int, list[list[Stats]]]:
+def run(
+    call: RemoteCall, hw: hardware.Hardware, cores: int | None, bs: int | None
+) -> tuple[object, int, list[list[Stats]]]:
     "Run `call` and restore its learner. Returns the result, the number of cores, and their records by process."
     refuse_in_worker("An `xla_*` method of a new learner")
     stalls.timeout()

@@ -38,7 +38,7 @@ from fastai_xla.patches.settings import no_inference_mode
 from fastai_xla.tpu import hardware
 from fastai_xla.train import engine
 from fastai_xla.train.loop import OnXLA, call_on_device
-from fastai_xla.workers.transfer.parcel import Call
+from fastai_xla.workers.transfer.remote_call import RemoteCall
 from fastai_xla.workers.transfer.surroundings import find_patches
 
 PREDICTIONS = ("validate", "get_preds", "tta")  # the training loader's batch size does not apply to these
@@ -90,7 +90,7 @@ def xla_run(
     cores = hardware.resolve_cores(num_cores, hw)
     restore_gru(self)
     chosen = engine.choose(self, fn, (args, kwargs), options, hw, cores)
-    call = Call(self, partial(call_on_device, fn), args, kwargs, chosen.options, find_patches())
+    call = RemoteCall(self, partial(call_on_device, fn), args, kwargs, chosen.options, find_patches())
     trains = not (getattr(fn, "has_own_batches", False) or (fn is _call_method and args[0] in PREDICTIONS))
     bs = sources.batch_size(self.dls.train) if trains else None
     with chosen.explaining_shapes(), no_inference_mode():  # or the state that comes back could not be trained on

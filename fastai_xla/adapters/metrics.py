@@ -32,8 +32,8 @@ from torch import Tensor
 from fastai_xla.adapters.fingerprints import is_known
 from fastai_xla.adapters.losses import has_no_target
 from fastai_xla.hf.parts import TokenMean
+from fastai_xla.objects.code import names_in
 from fastai_xla.objects.pickling import pack, unpack
-from fastai_xla.objects.walk import names_in
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:

@@ -33,7 +33,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from fastai_xla.adapters import callbacks, losses
 from fastai_xla.adapters.metrics import needs_whole_run
 from fastai_xla.data import sources
-from fastai_xla.objects.walk import is_users, names_in, walk
+from fastai_xla.objects.code import is_users, names_in
+from fastai_xla.objects.walk import Holdings
 from fastai_xla.util import trees
 
 # %% ../../nbs/analysis/doubts.ipynb #24b3626d
@@ -185,8 +186,8 @@ def _shuffles(dl: object) -> bool:
 
 def users_functions(root: object) -> list[FunctionType]:
     "The user's functions that `root` holds or calls."
-    reached = (obj for _, obj in walk(root, "", stop=(Learner, DataLoader, torch.utils.data.DataLoader)))
-    return [obj for obj in reached if isinstance(obj, FunctionType) and is_users(obj.__code__.co_filename)]
+    held = Holdings(root, stop=(Learner, DataLoader, torch.utils.data.DataLoader))
+    return [function for function in held.instances(FunctionType) if is_users(function.__code__.co_filename)]
 
 
 COLLECTING = frozenset(("append", "extend", "update", "write", "print", "setdefault"))

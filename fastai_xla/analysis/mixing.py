@@ -37,7 +37,7 @@ from fastai_xla.backend.reads import (
     name_of,
     users_line,
 )
-from fastai_xla.objects.walk import OURS, is_users
+from fastai_xla.objects.code import OURS, is_users
 from fastai_xla.util import trees
 
 # %% ../../nbs/analysis/mixing.ipynb #edeef1ff

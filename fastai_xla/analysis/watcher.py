@@ -29,7 +29,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastai_xla.analysis import mixing
 from fastai_xla.analysis.mixing import is_along_items, names
 from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, name_of, users_line
-from fastai_xla.objects.walk import OURS, is_users
+from fastai_xla.objects.code import OURS, is_users
 from fastai_xla.util import trees
 
 # %% ../../nbs/analysis/watcher.ipynb #e933eb5a

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend import modes
-from fastai_xla.objects.walk import OURS, STDLIB, is_users
+from fastai_xla.objects.code import OURS, STDLIB, is_users
 from fastai_xla.util import trees
 
 Function = Callable[..., Any]

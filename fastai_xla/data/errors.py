@@ -21,7 +21,7 @@ from dataclasses import dataclass
 
 from torch.utils.data import Subset
 
-from fastai_xla.objects.walk import is_users
+from fastai_xla.objects.code import is_users
 from fastai_xla.util import trees
 
 # %% ../../nbs/data/errors.ipynb #ba795bab

@@ -44,10 +44,11 @@ from fastai_xla.data.images import has_images
 from fastai_xla.data.shuffles import TEXT_ORDER, is_language_model, set_text_order, text_order
 from fastai_xla.data.sources import Job, Source, Stream
 from fastai_xla.data.streams import Piece, Reader, Share, Verdict
+from fastai_xla.objects.code import is_users_class
 from fastai_xla.objects.pickling import Packer, unpacker
 from fastai_xla.objects.snapshots import Snapshot
 from fastai_xla.objects.storages import is_dense
-from fastai_xla.objects.walk import is_users_class, with_subclasses
+from fastai_xla.objects.walk import with_subclasses
 from fastai_xla.util import memory, trees
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import ending

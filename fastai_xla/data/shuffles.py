@@ -1,5 +1,7 @@
 """What a loader remembers from one epoch for the next.
 
+Read and set the state that a loader keeps from one epoch for the next.
+
 An epoch's order depends on generators and counters in the loader and its samplers. They go from core 0 to every core
 at the start of a pass, and back to the notebook.
 
@@ -12,39 +14,39 @@ of each new epoch instead."""
 # %% auto #0
 __all__ = []
 
-# %% ../../nbs/data/shuffles.ipynb #0a7a5d32
+# %% ../../nbs/data/shuffles.ipynb #488eeee6
+import functools
 import pickle
-import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader as TorchLoader
 
-# %% ../../nbs/data/shuffles.ipynb #a6cf5180
-def _is_part(value: object) -> bool:
-    "Whether `value` is iterable, or a stage of a WebDataset, and not a mass of data."
-    cls = type(value)
-    is_data = isinstance(value, torch.Tensor | nn.Module) or cls.__module__.startswith(("pandas", "numpy"))
-    return hasattr(value, "__dict__") and not is_data and (hasattr(cls, "__iter__") or hasattr(cls, "run"))
+from fastai_xla.objects import generators
+from fastai_xla.objects.contents import attributes, set_attributes
+from fastai_xla.objects.walk import walk
+
+# %% ../../nbs/data/shuffles.ipynb #afd2a067
+def _is_part(cls: type) -> bool:
+    "Whether an instance of `cls` is iterable, or a stage of a WebDataset, and not a mass of data."
+    is_data = issubclass(cls, torch.Tensor | nn.Module) or cls.__module__.startswith(("pandas", "numpy"))
+    return bool(cls.__dictoffset__) and not is_data and (hasattr(cls, "__iter__") or hasattr(cls, "run"))
 
 
 def parts(stream: object) -> dict[str, Any]:
     "`stream` and the streams that it is made of, by their paths from it."
-    found: dict[str, Any] = {}
-    waiting, seen = [("", stream)], set()
-    for path, value in waiting:
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
-        if isinstance(value, list | tuple):
-            waiting += [(f"{path}[{i}]", entry) for i, entry in enumerate(value[:256]) if _is_part(entry)]
-        elif _is_part(value):
-            found[path] = value
-            waiting += [(f"{path}.{name}", child) for name, child in vars(value).items()]
-    return found
+
+    @functools.cache
+    def follows(holder: type, child: type) -> bool:
+        if issubclass(holder, list | tuple | dict):  # of streams, or else of items
+            return _is_part(child) and not issubclass(child, Mapping | Sequence)
+        return _is_part(holder) and (_is_part(child) or issubclass(child, list | tuple))
+
+    return {
+        path: x for path, x in walk(stream, "", follow=follows) if _is_part(type(x)) and not isinstance(x, list | tuple)
+    }
 
 
 def is_a(value: object, *names: str) -> bool:
@@ -58,7 +60,7 @@ def is_language_model(dl: object) -> bool:
 
 # %% ../../nbs/data/shuffles.ipynb #ddcb4e5e
 SIZES = ("bs", "batch_size", "drop_last", "bl", "n_batches", "last_len", "n")  # these belong to `widened`
-SHUFFLERS = (int, random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+SHUFFLERS = (int, *generators.GENERATORS)
 EPOCH = "set_epoch"  # stands for the count of a part that keeps it behind a property
 
 Counters = dict[tuple[str, str], bytes]  # pickled values, by the holder's path and the attribute's name
@@ -80,11 +82,11 @@ def _takes_epoch(part: object) -> bool:
 def counters(holders: dict[str, Any]) -> Counters:
     found = {}
     for path, holder in holders.items():
-        own = getattr(holder, "__dict__", {})
+        own = attributes(holder)
         for name, value in own.items():
             if isinstance(value, SHUFFLERS) and name not in SIZES:
-                is_torch = isinstance(value, torch.Generator)
-                found[path, name] = pickle.dumps(value.get_state().numpy() if is_torch else value)  # type: ignore[union-attr]
+                is_torch = isinstance(value, torch.Generator)  # its own pickle differs each time
+                found[path, name] = pickle.dumps(generators.get_state(value).numpy() if is_torch else value)
         if "epoch" not in own and _takes_epoch(holder):
             found[path, EPOCH] = pickle.dumps(holder.epoch)
     return found
@@ -93,13 +95,14 @@ def counters(holders: dict[str, Any]) -> Counters:
 def set_counters(holders: dict[str, Any], saved: Counters) -> None:
     for (path, name), pickled in saved.items():
         if path in holders:
-            own, value = vars(holders[path]), pickle.loads(pickled)
+            holder, value = holders[path], pickle.loads(pickled)
             if name == EPOCH:
-                holders[path].set_epoch(value)
-            elif not isinstance(value, np.ndarray):
-                own[name] = value
-            else:
-                own.setdefault(name, torch.Generator()).set_state(torch.from_numpy(value))
+                holder.set_epoch(value)
+                continue
+            if not isinstance(value, SHUFFLERS):  # the state of PyTorch's, which a loader and its sampler share
+                state, value = value, attributes(holder).get(name) or torch.Generator()
+                generators.set_state(value, state)
+            set_attributes(holder, {name: value})
 
 
 def changes(before: Counters, after: Counters, whole: bool) -> Counters:

@@ -27,7 +27,7 @@ from torch.utils.data._utils import worker  # `get_worker_info` returns its `_wo
 
 from fastai_xla.data import errors, shuffles
 from fastai_xla.data.sources import Stream
-from fastai_xla.objects.walk import is_users, names_in
+from fastai_xla.objects.code import is_users, names_in
 from fastai_xla.util import seeds
 
 # %% ../../nbs/data/streams.ipynb #42651219

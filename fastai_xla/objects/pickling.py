@@ -1,5 +1,7 @@
 """cloudpickle, with tensors sent as raw memory.
 
+Pickle anything from a cell, as cloudpickle does, with tensors sent as raw memory.
+
 PyTorch pickles each tensor through `torch.save`, which is slow and copies it. Here a storage is a buffer, and a
 large one stays out of the stream, for a `Channel` or an `Arena` to carry. Tensors on a device arrive on the CPU.
 
@@ -31,11 +33,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fastai_xla.objects import left_out
-from fastai_xla.objects.parametrized import reduce_parametrized
-from fastai_xla.objects.scripts import python_of, uncompiled
+from fastai_xla.objects.code import is_users_module
+from fastai_xla.objects.contents import attributes, children
+from fastai_xla.objects.reducers import is_unloadable, python_of, reduce_parametrized, reduce_unloadable, uncompiled
 from fastai_xla.objects.storages import SMALL, is_dense
-from fastai_xla.objects.unloadable import is_unloadable, reduce_unloadable
-from fastai_xla.objects.walk import children, is_users_module
 
 # %% ../../nbs/objects/pickling.ipynb #098db99d
 def _storage(buffer: memoryview | bytearray, own: bool) -> torch.UntypedStorage:
@@ -56,11 +57,15 @@ def _tensor(
     return t.requires_grad_(grad) if cls is Tensor else Tensor._make_subclass(cls, t, grad)
 
 
-def _set_attributes(t: Tensor, attributes: dict[str, Any]) -> None:
-    vars(t).update(attributes)
+def _set_attributes(t: Tensor, own: dict[str, Any]) -> None:
+    vars(t).update(own)
 
 
-def _is_scalar(t: object) -> bool:
+def _empty_cell() -> types.CellType:
+    return types.CellType()
+
+
+def is_scalar(t: object) -> bool:
     return type(t) is Tensor and not t.ndim and t.dtype == torch.float32 and not (t.requires_grad and t.is_leaf)
 
 
@@ -82,15 +87,13 @@ def _scalars(values: "NDArray[np.float32]") -> list[Tensor]:
     return list(map(_scalar, values.tolist()))
 
 
-def compact(series: object) -> object:
-    "What loads as the list of numbers `series`, or as a dict of such, and is quicker to pickle."
-    if type(series) is dict:
-        return {name: compact(values) for name, values in series.items()}
-    if type(series) is list and set(map(type, series)) == {np.float64}:
-        return Deferred((list, np.array(series)))
-    if type(series) is list and all(_is_scalar(t) and t.is_cpu for t in series):
-        return Deferred((_scalars, np.array([t.item() for t in series], np.float32)))
-    return series
+def compact(numbers: list[Any]) -> object:
+    "What loads as the list `numbers`, and is quicker to pickle."
+    if set(map(type, numbers)) == {np.float64}:
+        return Deferred((list, np.array(numbers)))
+    if all(is_scalar(t) and t.is_cpu for t in numbers):
+        return Deferred((_scalars, np.array([t.item() for t in numbers], np.float32)))
+    return numbers
 
 
 def home_of(fn: types.FunctionType) -> types.ModuleType | None:
@@ -109,6 +112,7 @@ class Packer(cloudpickle.Pickler):
     def __init__(self) -> None:
         self.stream = io.BytesIO()
         self.buffers: list[pickle.PickleBuffer] = []
+        self.cells: dict[int, types.CellType] = {}  # of the closures that were pickled, by `id`
         super().__init__(self.stream, protocol=5, buffer_callback=_keep_large(self.buffers))
 
     def is_copied(self, storage: torch.UntypedStorage) -> bool:
@@ -125,7 +129,7 @@ class Packer(cloudpickle.Pickler):
     def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, Tensor) and is_dense(obj):
             t, grad = self.on_host(obj), obj.requires_grad and obj.is_leaf
-            if _is_scalar(obj):
+            if is_scalar(obj):
                 return _scalar, (t.item(),)  # a recorder holds one for every step
             view = (t.storage_offset(), tuple(t.shape), t.stride())
             return (
@@ -147,6 +151,8 @@ class Packer(cloudpickle.Pickler):
             obj, types.CodeType
         ):  # cloudpickle 3.1.3 drops the file name, by which a cell's lines are found
             return marshal.loads, (marshal.dumps(obj),)
+        if type(obj) is types.CellType and id(obj) in self.cells:  # its function fills it, and may be what it holds
+            return _empty_cell, ()
         if isinstance(obj, type) and (home := _real_home(obj)):
             return getattr, (home, obj.__name__)
         if isinstance(obj, io.IOBase) and obj.closed:  # as `CSVLogger` leaves behind
@@ -177,13 +183,20 @@ class Packer(cloudpickle.Pickler):
         return {name: value for name, value in left_out.own_attributes(opt).items() if can_pickle(value, known)}
 
     def _dynamic_function_reduce(self, fn: types.FunctionType) -> Any:
-        "An installed package's closure, such as a hook, gets that module's globals on arrival, and not a copy."
+        """Mends two things in cloudpickle's way to send a function by value.
+
+        Functions that share a `nonlocal` still share it on arrival. And an installed package's closure, such as a hook,
+        gets that module's globals, and not a copy.
+        """
         if source := uncompiled(fn):
             return operator.getitem, ([source], 0)
-        make, (code, space, *rest), (own, slots), *setter = super()._dynamic_function_reduce(fn)
+        make, (code, space, *rest, _), (own, slots), *setter = super()._dynamic_function_reduce(fn)
+        if cells := fn.__closure__:
+            self.cells.update(zip(map(id, cells), cells, strict=True))
+            slots["__closure__"] = tuple(types.CellType(*attributes(cell).values()) for cell in cells)
         if (home := home_of(fn)) and home.__name__ != "__main__" and home.__spec__ and not is_users_module(home):
             space, slots["__globals__"] = Deferred((vars, home)), {}
-        return make, (code, space, *rest), (own, slots), *setter
+        return make, (code, space, *rest, cells), (own, slots), *setter
 
     def packed(self) -> list[pickle.PickleBuffer]:
         "The stream, then the buffers."

@@ -1,5 +1,7 @@
 """Describe, send and rebuild many tensors and arrays at once.
 
+Describe, send and rebuild many tensors and arrays at once.
+
 A dataset is often a list of small tensors that are all views of a few large ones. Pickling them one at a time takes
 longer than an epoch, so their layouts are read a column at a time, and evenly spaced views are made again by one
 `unbind`.
@@ -17,7 +19,7 @@ import ctypes
 import gc
 import operator
 import pickle
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -127,39 +130,54 @@ def _number(values: Iterator[Any], length: int) -> tuple[list[Any], NDArray[np.i
     column = _column(map(numbers.__getitem__, values), length)
     return list(numbers), column
 
-# %% ../../nbs/objects/storages.ipynb #b1b12e7b
-Memory = torch.UntypedStorage | NDArray[Any]
+# %% ../../nbs/objects/storages.ipynb #ccb079f8
+Region = torch.UntypedStorage | NDArray[Any]
 Place = tuple[int, int, int]  # a block, an offset in it, and a size
 SMALL = 2**16  # bytes: a smaller block travels inside the pickle
 
 
-def _bounds(memory: Memory) -> tuple[int, int]:
-    if isinstance(memory, torch.UntypedStorage):
-        return memory.data_ptr(), memory.data_ptr() + memory.nbytes()
-    start = memory.__array_interface__["data"][0]
-    reaches = [(length - 1) * stride for length, stride in zip(memory.shape, memory.strides, strict=True)]
-    return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + memory.itemsize
+ALONE = "_xla_is_alone"  # marks a storage that `Table` has built on memory which no array or other storage has
 
 
-def _blocks(memories: list[Memory]) -> tuple[list[Any], list[Place]]:
-    "The stretches of memory that hold `memories`, and the place of each in them."
-    bounds, spans, span_of = list(map(_bounds, memories)), list[list[int]](), {}
-    for i in sorted(range(len(bounds)), key=bounds.__getitem__):
-        start, end = bounds[i]
+def may_be_shared(t: Tensor) -> bool:
+    "Whether an array or another tensor may have the memory of the dense CPU tensor `t`."
+    storage = t.untyped_storage()
+    is_foreign = not storage.resizable() and ALONE not in vars(storage)  # as after `from_numpy` or `numpy`
+    return is_foreign or torch._C._storage_Use_Count(storage._cdata) > 2  # `t` is one user, and `storage` another
+
+
+def storage_digest(storage: torch.UntypedStorage) -> bytes:
+    return xxhash.xxh3_128_digest(memoryview((ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())))
+
+
+def bounds(region: Region) -> tuple[int, int]:
+    "The address of the first byte of `region`, and of the one after its last."
+    if isinstance(region, torch.UntypedStorage):
+        return region.data_ptr(), region.data_ptr() + region.nbytes()
+    start = region.__array_interface__["data"][0]
+    reaches = [(length - 1) * stride for length, stride in zip(region.shape, region.strides, strict=True)]
+    return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + region.itemsize
+
+
+def _blocks(regions: list[Region]) -> tuple[list[Any], list[Place]]:
+    "The stretches of memory that hold `regions`, and the place of each in them."
+    extents, spans, span_of = list(map(bounds, regions)), list[list[int]](), {}
+    for i in sorted(range(len(extents)), key=extents.__getitem__):
+        start, end = extents[i]
         if not spans or start >= spans[-1][1]:
             spans.append([start - start % 16, end])  # so that every type in it stays aligned
         spans[-1][1], span_of[i] = max(spans[-1][1], end), len(spans) - 1
     numbers: dict[int, int] = {}
     places = [
         (numbers.setdefault(span_of[i], len(numbers)), start - spans[span_of[i]][0], end - start)
-        for i, (start, end) in enumerate(bounds)
+        for i, (start, end) in enumerate(extents)
     ]
 
     def block(start: int, end: int) -> object:
         if end - start < SMALL:
             return bytearray(ctypes.string_at(start, end - start))
         view: Any = (ctypes.c_char * (end - start)).from_address(start)
-        view.owners = memories
+        view.owners = regions
         return pickle.PickleBuffer(view)
 
     return [block(*spans[span]) for span in numbers], places
@@ -167,6 +185,8 @@ def _blocks(memories: list[Memory]) -> tuple[list[Any], list[Place]]:
 
 def _views(whole: Tensor, layout: Layout, offsets: NDArray[np.int64]) -> Sequence[Tensor]:
     "A view of `whole` at each of `offsets`."
+    if len(offsets) == 1:  # a view would keep `whole` alive, and so look as if it shared its memory
+        return [whole.set_(whole.untyped_storage(), int(offsets[0]), layout.shape, layout.stride)]
     if len(offsets) > 16:
         first = int(offsets.min())
         step = int(np.gcd.reduce(offsets - first)) or 1
@@ -180,30 +200,30 @@ def _views(whole: Tensor, layout: Layout, offsets: NDArray[np.int64]) -> Sequenc
 class Table:
     "Tensors, storages and arrays in a form that pickles quickly. `build` makes them again, in the same order."
 
-    def __init__(self, objects: list[Tensor | Memory]) -> None:
+    def __init__(self, objects: list[Tensor | Region]) -> None:
         is_tensor = np.fromiter(map(operator.is_, map(type, objects), repeat(Tensor)), bool, len(objects))
         found = Layouts.of(list(compress(objects, is_tensor.tolist())))  # type: ignore[arg-type]
         self.layouts, self.storages = found.layouts, len(found.storages)
         self.columns = np.flatnonzero(is_tensor), found.storage_of, found.layout_of, found.offsets
-        memories: dict[int, Any] = {id(storage): storage for storage in found.storages}
+        regions: dict[int, Any] = {id(storage): storage for storage in found.storages}
         rest = {int(i): objects[i] for i in np.flatnonzero(~is_tensor)}
-        memories |= {id(memory): memory for memory in rest.values()}
-        numbers = dict(zip(memories, count()))
-        self.rest = {i: numbers[id(memory)] for i, memory in rest.items()}
-        self.blocks, self.places = _blocks(list(memories.values()))
+        regions |= {id(region): region for region in rest.values()}
+        numbers = dict(zip(regions, count()))
+        self.rest = {i: numbers[id(region)] for i, region in rest.items()}
+        self.blocks, self.places = _blocks(list(regions.values()))
         self.arrays = {
             numbers[key]: (
                 a.shape,
                 a.dtype,
                 a.strides,
-                a.__array_interface__["data"][0] - _bounds(a)[0],
+                a.__array_interface__["data"][0] - bounds(a)[0],
                 a.flags.writeable,
             )
-            for key, a in memories.items()
+            for key, a in regions.items()
             if isinstance(a, np.ndarray)
         }
 
-    def _memory(self, number: int) -> Memory:
+    def _region(self, number: int) -> Region:
         block, start, size = self.places[number]
         if number in self.arrays:
             shape, dtype, strides, offset, writeable = self.arrays[number]
@@ -216,16 +236,20 @@ class Table:
 
     def build(self) -> tuple[list[Any], Layouts]:
         "The objects, and the layouts of the tensors among them."
-        memories: list[Any] = list(map(self._memory, range(len(self.places))))
+        regions: list[Any] = list(map(self._region, range(len(self.places))))
+        users = Counter(block for block, _, _ in self.places)
+        for region, (block, _, _) in zip(regions, self.places, strict=True):
+            if users[block] == 1 and isinstance(region, torch.UntypedStorage):
+                vars(region)[ALONE] = True
         order = np.lexsort(self.columns[2:0:-1])
         positions, storages, layouts, offsets = (column[order] for column in self.columns)
         starts = np.flatnonzero(np.diff(storages, prepend=-1) | np.diff(layouts, prepend=-1)).tolist()
         tensors: list[Tensor] = []
         for start, end in zip(starts, [*starts[1:], len(order)], strict=False):
             layout = self.layouts[layouts[start]]
-            whole = torch.empty(0, dtype=layout.dtype).set_(memories[storages[start]])
+            whole = torch.empty(0, dtype=layout.dtype).set_(regions[storages[start]])
             tensors += _views(whole, layout, offsets[start:end])
-        made = tensors + [memories[number] for number in self.rest.values()]
+        made = tensors + [regions[number] for number in self.rest.values()]
         places = np.argsort(np.concatenate([positions, np.array(list(self.rest), np.int64)]))
-        found = Layouts(tensors, memories[: self.storages], self.layouts, storages, layouts, offsets)
+        found = Layouts(tensors, regions[: self.storages], self.layouts, storages, layouts, offsets)
         return list(map(made.__getitem__, places.tolist())), found

@@ -22,7 +22,7 @@ from fastai.learner import Learner
 from torch import nn
 from torch.nn.modules.rnn import GRU
 
-from fastai_xla.objects.walk import walk
+from fastai_xla.objects.walk import Holdings
 from fastai_xla.patches.table import patches
 
 # %% ../../nbs/patches/gru.ipynb #5b0538c2
@@ -41,6 +41,6 @@ def restore_gru(learn: Learner) -> None:
         nn.GRU = GRU._orig = GRU  # type: ignore[misc, attr-defined]  # their class looks there for a bidirectional one
     for cls in theirs.__subclasses__():
         cls.__bases__ = tuple(GRU if base is theirs else base for base in cls.__bases__)
-    for _, layer in walk(learn, "", stop=(DataLoaders, DataLoader)):
+    for layer in Holdings(learn, stop=(DataLoaders, DataLoader)).instances(theirs):
         if type(layer) is theirs:
             layer.__class__ = GRU

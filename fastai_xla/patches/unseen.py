@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
-from fastai_xla.objects.scripts import python_of
+from fastai_xla.objects.reducers import python_of
 from fastai_xla.patches.table import patches
 from fastai_xla.util import trees
 

@@ -31,7 +31,8 @@ from fastai_xla.util import memory
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import ending, interpreter
 from fastai_xla.workers.transfer.arena import Arena
-from fastai_xla.workers.transfer.parcel import Call, Parcel
+from fastai_xla.workers.transfer.parcel import Parcel
+from fastai_xla.workers.transfer.remote_call import RemoteCall
 from fastai_xla.workers.transfer.surroundings import Surroundings, find_patches, import_folder
 
 # %% ../../nbs/preflight/client.ipynb #a08285e9
@@ -79,7 +80,7 @@ class TracingProcess:
     def load(self, learn: Learner, cbs: tuple[Callback, ...], options: Options) -> None:
         "Take a copy of `learn`, to fit with `cbs` as one of `options.num_cores`."
         with zeros_for_meta(learn):
-            parcel = Parcel(Call(learn, Learner.fit, (), {"cbs": cbs}, options, find_patches()))
+            parcel = Parcel(RemoteCall(learn, Learner.fit, (), {"cbs": cbs}, options, find_patches()))
             slots = self._arena.store([buffer.raw() for buffer in parcel.packed])
         self._loaded += 1
         self._request = self._loaded, Surroundings.here(self._environ), slots

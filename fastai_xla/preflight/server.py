@@ -46,8 +46,8 @@ from fastai_xla.util import seeds, trees
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import describe, imports_done
 from fastai_xla.workers.transfer.arena import map_slots
-from fastai_xla.workers.transfer.parcel import Unpacked
 from fastai_xla.workers.transfer.surroundings import Process, Surroundings
+from fastai_xla.workers.transfer.unpacking import Unpacked
 
 # %% ../../nbs/preflight/server.ipynb #b0e32966
 RAGGED_SAMPLE = 16  # batches

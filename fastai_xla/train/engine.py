@@ -29,7 +29,7 @@ from fastai.learner import Learner
 from fastai_xla.analysis.doubts import doubts, keeps_rows, training_loaders, users_functions
 from fastai_xla.data import sources
 from fastai_xla.faults import XLAWorkerError
-from fastai_xla.objects.walk import names_in
+from fastai_xla.objects.code import names_in
 from fastai_xla.options import Options
 from fastai_xla.tpu.hardware import Hardware
 from fastai_xla.util import trees

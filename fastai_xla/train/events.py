@@ -160,12 +160,12 @@ class Events:
             handler.run()
 
     def _vote(self, handler: Handler, event: str) -> None:
-        replica, cancel = self.replica, None
+        replica, mirrors, cancel = self.replica, self.placement.mirrors, None
         if replica.pending and replica.step:
             replica.step.stop_early(f"`{handler.name}` may read or cancel")
         replica.flush()
         try:
-            with nullcontext() if replica.step else self._outside_a_step(handler):
+            with nullcontext() if replica.step else self._outside_a_step(handler), mirrors.around_handler(event):
                 if not handler.master:
                     handler.run()
                 elif replica.ordinal == 0:

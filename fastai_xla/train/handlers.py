@@ -19,7 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_xla.objects.walk import names_in
+from fastai_xla.objects.code import names_in
 
 # %% ../../nbs/train/handlers.ipynb #75bae512
 STEP_FIELDS = {"xb", "yb", "pred", "loss", "loss_grad"}

@@ -37,7 +37,8 @@ from fastai_xla.data.padding import CannotPad
 from fastai_xla.data.plan import Plan
 from fastai_xla.data.transfer import Padder
 from fastai_xla.hf.parts import ModelOutputs, OwnLoss, TokenMean
-from fastai_xla.objects.walk import is_users, names_in, walk
+from fastai_xla.objects.code import is_users, names_in
+from fastai_xla.objects.walk import walk
 from fastai_xla.train import invariance, trial
 from fastai_xla.train.events import Handler
 from fastai_xla.train.step import Step, own_method

@@ -1,6 +1,9 @@
 """Move a learner's tensors to the device and back, as the same objects.
 
-What is inside each tensor is swapped, so that every reference stays right.
+Move a learner's tensors to the device and back, as the same objects.
+
+What is inside each tensor is swapped, so that every reference stays right. `train.mirrors` sees to a tensor that shares its
+memory with an array or another tensor.
 
 A few layers get a mixin for as long as they are on the device."""
 
@@ -19,7 +22,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastai.learner import Learner
+from fastai.learner import Learner, Recorder
 from torch import Tensor, nn
 
 from fastai_xla.adapters import optimizers
@@ -28,11 +31,12 @@ from fastai_xla.adapters.optimizers import OPTIMIZERS
 from fastai_xla.adapters.text import TextClassifierOnXLA, is_text_classifier
 from fastai_xla.data.transfer import FLOAT64, refuse_sparse
 from fastai_xla.objects.left_out import own_attributes
-from fastai_xla.objects.walk import walk
+from fastai_xla.objects.storages import bulk
+from fastai_xla.objects.walk import Holdings
 from fastai_xla.ops.embeddings import EmbeddingOnXLA, needs_whole_batch
-from fastai_xla.patches.moves import hook_moves, swap_in
-from fastai_xla.patches.pretrained import save_through
+from fastai_xla.patches.moves import swap_in
 from fastai_xla.patches.transformers import prepare_transformers
+from fastai_xla.train.mirrors import Mirrors
 from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
@@ -60,6 +64,7 @@ class Placement:
     def __init__(self, learn: Learner, replica: "Replica") -> None:
         self.learn, self.replica = learn, replica
         self.zeroed: set[int] = set()
+        self.mirrors = Mirrors(replica)
         self._origins: dict[int, tuple[Tensor, torch.device, torch.dtype]] = {}
         self._with_mixin: dict[int, nn.Module] = {}
         self._loaders: tuple[DataLoaders, dict[str, object]] | None = None
@@ -73,29 +78,31 @@ class Placement:
 
     def other_weights(self, cbs: Iterable[Callback]) -> list[Tensor]:
         "Those that may be trained beside the model, such as a discriminator's in one of `cbs`."
-        reached = [obj for _, obj in walk(self._beside_model(cbs), "", stop=(nn.Module, *NOT_MODEL))]
+        reached = Holdings(self._beside_model(cbs), stop=(nn.Module, *NOT_MODEL)).stopped
         found = [p for obj in reached if isinstance(obj, nn.Module) for p in obj.parameters()]
         return found + [p for obj in reached if isinstance(obj, OPTIMIZERS) for p in optimizers.weights_of(obj)]
 
     def _tensors(self) -> list[Tensor]:
+        "Those that belong on the device. The data's own stay on the host."
         learn = self.learn
-        reached = [obj for _, obj in walk([learn.model, *self._beside_model(learn.cbs)], "", stop=NOT_MODEL)]
-        modules = [obj for obj in reached if isinstance(obj, nn.Module)]
-        found = {id(t): t for m in modules for t in (*m.parameters(False), *m.buffers(False))}
-        for opt in (obj for obj in reached if isinstance(obj, OPTIMIZERS)):
+        held = Holdings([learn.model, *self._beside_model(learn.cbs)], stop=NOT_MODEL)
+        found = {id(t): t for m in held.instances(nn.Module) for t in (*m.parameters(False), *m.buffers(False))}
+        for opt in held.instances(OPTIMIZERS):
             found |= {id(t): t for t in (*optimizers.weights_of(opt), *optimizers.state_tensors(opt))}
         # A plain attribute moves too, or a model that works on the CPU would not work here.
-        loose = {id(t): t for t in reached if isinstance(t, Tensor) and t.is_cpu and t.ndim and id(t) not in found}
-        data = {id(obj) for _, obj in walk(learn.dls, "", stop=(type(learn),))} if loose else set()
-        return [*found.values(), *(t for key, t in loose.items() if key not in data)]
+        with bulk():
+            loose = [t for t in held.instances(Tensor) if id(t) not in found and t.ndim]
+            on_cpu = {id(t) for t in loose if t.is_cpu}
+            moved = [t for t in loose if t.device.type == "xla"]
+        movable = on_cpu.difference(map(id, Holdings(learn.dls, stop=(Learner,)))) if on_cpu else on_cpu
+        return [*found.values(), *moved, *(t for t in loose if id(t) in movable)]
 
     def to_device(self) -> None:
         "Move whatever is not there yet."
         replica = self.replica
-        prepare_transformers()
-        hook_moves()
-        save_through(self.learn.model, replica)
-        moving = [t for t in self._tensors() if t.device.type != "xla"]
+        prepare_transformers(self.learn.model, replica)
+        tensors = self._tensors()
+        moving = [t for t in tensors if t.device.type != "xla"]
         if any(map(nn.parameter.is_lazy, moving)):
             raise ValueError(
                 "The model has lazy layers with no weights yet. Run it on one batch first: `learn.summary()`."
@@ -103,6 +110,7 @@ class Placement:
         refuse_sparse(moving, "The model")
         if any(t.dtype == torch.float64 for t in moving):
             replica.link.notify(*FLOAT64)
+        self.mirrors.note_moving(moving)
 
         def ready(t: Tensor) -> Tensor:
             return trees.plain(t.detach()).to("cpu", torch.float32 if t.dtype == torch.float64 else t.dtype)
@@ -116,6 +124,7 @@ class Placement:
                 self.zeroed.add(id(t))
                 grad = None
             swap_in(t, value, None if grad is None else replica.upload([ready(grad)])[0])
+        self.mirrors.survey(tensors, lambda: Holdings(self.learn, stop=(Recorder,)))
         for module in self.learn.model.modules():
             if id(module) not in self._with_mixin and (mixin := _mixin_for(module)):
                 add_mixin(module, mixin, replica=replica)
@@ -137,13 +146,14 @@ class Placement:
             del vars(dls)["_device"]
             vars(dls).update(before)
 
-    def to_host(self) -> None:
-        "Bring back every device tensor that the learner holds."
+    def to_host(self, for_good: bool = True) -> None:
+        "Bring back every device tensor that the learner holds: `for_good`, into any memory that it used to share."
         learn = self.learn
         self._release_loaders()
         while self._with_mixin:
             remove_mixin(self._with_mixin.popitem()[1])
-        reached = [obj for _, obj in walk(learn, "", stop=(DataLoaders, DataLoader)) if isinstance(obj, Tensor)]
+        self.mirrors.sync()
+        reached = Holdings(learn, stop=(DataLoaders, DataLoader)).instances(Tensor)
         known = [*reached, *self._tensors(), *(t for t, _, _ in self._origins.values())]
         moving = list({id(t): t for t in known if t.device.type == "xla"}.values())
         self.replica.sync()
@@ -152,7 +162,7 @@ class Placement:
         ):
             place = self._origins.get(id(t), (t, value.device, value.dtype))[1:]
             grad = torch.zeros_like(value) if grad is None and id(t) in self.zeroed else grad
-            swap_in(t, value.to(*place), None if grad is None else grad.to(*place))
+            swap_in(t, self.mirrors.returning(t, value.to(*place), for_good), None if grad is None else grad.to(*place))
         self._origins.clear()
         self.zeroed.clear()
         if learn.opt:
@@ -160,7 +170,7 @@ class Placement:
 
     @contextmanager
     def on_host(self) -> Iterator[None]:
-        self.to_host()
+        self.to_host(for_good=False)
         try:
             yield
         finally:

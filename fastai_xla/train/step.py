@@ -203,7 +203,7 @@ class Step:
                 replayer.step(batch.tensors, batch.on_host, seed, training, kind),
             ):
                 try:
-                    with now.watcher or nullcontext():
+                    with now.watcher or nullcontext(), self.placement.mirrors.around_step(training):
                         yield now
                 except CANCELS as cancel:
                     self.check_agreed(cancel)

@@ -23,7 +23,7 @@ from fastai.learner import Learner
 
 from fastai_xla.adapters.callbacks import BATCH_EVENTS
 from fastai_xla.analysis.doubts import EVENTS, users_functions
-from fastai_xla.objects.walk import names_in
+from fastai_xla.objects.code import names_in
 from fastai_xla.train.events import Events
 from fastai_xla.train.state import PassState
 from fastai_xla.util import trees

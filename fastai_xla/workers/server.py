@@ -51,7 +51,9 @@ from fastai_xla.util.processes import describe, imports_done
 from fastai_xla.workers.link import CalledOff, WorkerLink, connect, current_link, set_up_process
 from fastai_xla.workers.pool import Request
 from fastai_xla.workers.transfer.arena import emptying, map_slots
-from fastai_xla.workers.transfer.parcel import Changes, Packed, Unpacked, weights_of
+from fastai_xla.workers.transfer.changes import Changes
+from fastai_xla.workers.transfer.remote_call import Packed, weights_of
+from fastai_xla.workers.transfer.unpacking import Unpacked
 
 # %% ../../nbs/workers/server.ipynb #64570053
 def run_call(replica: Replica, link: WorkerLink, request: Request) -> Packed | None:

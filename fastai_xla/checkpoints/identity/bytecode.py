@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from fastai_xla.objects.snapshots import is_dispatcher
+from fastai_xla.objects.contents import is_dispatcher
 
 # %% ../../../nbs/checkpoints/identity/bytecode.ipynb #4395edd5
 class Op(NamedTuple):

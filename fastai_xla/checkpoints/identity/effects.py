@@ -29,7 +29,7 @@ from torch import nn
 
 from fastai_xla.checkpoints.identity import bytecode
 from fastai_xla.checkpoints.identity.bytecode import Op, Writes, at, functions_in, ops_of
-from fastai_xla.objects.walk import is_users, is_users_class, package_of
+from fastai_xla.objects.code import is_users, is_users_class, package_of
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.placement import NOT_MODEL
 

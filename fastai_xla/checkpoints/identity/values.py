@@ -45,8 +45,8 @@ from torch import Tensor, nn
 from fastai_xla.checkpoints.identity import arrays, bytecode, effects, files
 from fastai_xla.checkpoints.identity.arrays import Hashes, digest
 from fastai_xla.data.shuffles import is_a
-from fastai_xla.objects.snapshots import attributes, is_dispatcher
-from fastai_xla.objects.walk import is_users, is_users_class, is_users_module, package_of
+from fastai_xla.objects.code import is_users, is_users_class, is_users_module, package_of
+from fastai_xla.objects.contents import instance_attributes, is_dispatcher
 from fastai_xla.train.placement import NOT_MODEL
 
 # %% ../../../nbs/checkpoints/identity/values.ipynb #0c0fbf30
@@ -83,7 +83,7 @@ def _has_users_code(value: object) -> bool:
 
 def settings_of(obj: object) -> dict[str, Any]:
     "The attributes of `obj` that say what it does."
-    found = effects.without_state(obj, attributes(obj))
+    found = effects.without_state(obj, instance_attributes(obj))
     found = {n: v for n, v in found.items() if n not in NO_SETTINGS and (n == "__wrapped__" or not n.startswith("__"))}
     if isinstance(obj, nn.Module):
         hooks = [
@@ -184,7 +184,7 @@ class Describer:
             return self.once("table", obj, lambda: self._table(obj))
         if isinstance(obj, pd.Index):
             return self.once("table", obj, lambda: self.text(obj.to_numpy()))
-        if type(obj) is L or (isinstance(obj, L) and not attributes(obj).keys() - {"items"}):
+        if type(obj) is L or (isinstance(obj, L) and not instance_attributes(obj).keys() - {"items"}):
             return self.text(obj.items)
         if isinstance(obj, defaultdict) and obj.default_factory is int:  # looking up an unknown word adds it
             return self._container({key: i for key, i in obj.items() if i})
@@ -340,7 +340,7 @@ class Describer:
             parts += [f"{name}={self.text(part)}" for name, part in (obj._parameters | obj._modules).items()]
         elif isinstance(obj, np.ufunc):
             parts.append(obj.__name__)
-        elif not attributes(obj):
+        elif not instance_attributes(obj):
             with suppress(Exception):  # a compiled class keeps its values where only its pickle shows them
                 parts += map(self.text, obj.__reduce_ex__(4)[1:3])
         return f"{cls.__name__}({', '.join(parts)}) {self.class_code(cls)}".strip()

@@ -1,5 +1,7 @@
 """Keep a worker's answers in the notebook, and restore the learner from the last.
 
+Keep a worker's answers in the notebook, and make the changes of the last one in the user's own objects.
+
 A call may fail at any moment, so an answer is kept until the next one is whole and has loaded. Of one that does not load,
 only the weights are applied: they come first, in a pickle of their own.
 
@@ -12,16 +14,21 @@ answer has those too, so the learner ends as the last alone would have left it."
 # %% auto #0
 __all__ = []
 
-# %% ../../../nbs/workers/transfer/answers.ipynb #c12e8adf
+# %% ../../../nbs/workers/transfer/answers.ipynb #c3791327
+import functools
 import pickle
 from collections.abc import Iterator
 from typing import Any
 
 from fastai_xla.adapters import optimizers
+from fastai_xla.objects.contents import set_attributes
 from fastai_xla.util import memory, trees
 from fastai_xla.util.interrupts import uninterrupted
-from fastai_xla.workers.transfer import updates
-from fastai_xla.workers.transfer.parcel import OPTIMIZERS, Packed, Parcel, reader_of
+from fastai_xla.workers.transfer.parcel import Parcel
+from fastai_xla.workers.transfer.remote_call import Packed
+from fastai_xla.workers.transfer.series import ReceivedSeries, Reference
+from fastai_xla.workers.transfer.unpacking import reader_of
+from fastai_xla.workers.transfer.updates import Update
 
 # %% ../../../nbs/workers/transfer/answers.ipynb #01af9406
 LARGE = 2**27  # bytes
@@ -39,21 +46,29 @@ class Answers:
     "Those to the call in `parcel`."
 
     def __init__(self, parcel: Parcel) -> None:
-        self._parcel = parcel
+        self._parcel, self._series = parcel, ReceivedSeries()
         self._unread: list[Packed] = []
-        self._trained: list[list[Any]] = []  # the changes to the weights
-        self._changes: list[list[Any]] = []  # and to all else
+        self._trained: list[Update] = []  # the changes to the weights
+        self._changes: list[Update] = []  # and to all else
         self._result: object = None
         self._failure: Exception | None = None  # to load the latest
 
     def receive(self, answer: Packed) -> None:
         self._parcel.packed.clear()  # the workers have it, and it would hold on to the optimizer's old state
-        self._unread, self._failure = [*self._unread[-1:], answer], None
+        with uninterrupted():
+            self._series.receive(answer.pop(0))
+            self._unread, self._failure = [*self._unread[-1:], answer], None
         if (size := sum(memoryview(part).nbytes for part in answer)) >= LARGE:
             with uninterrupted():
                 self._load()
                 self._take_trained()
             memory.give_back(size)
+
+    def _find(self, lists: dict[Reference, list[Any]], key: int | Reference) -> Any:
+        "The object that an answer names. `lists` has those that have been made for that answer."
+        if isinstance(key, int):
+            return self._parcel.shared[key]
+        return lists[key] if key in lists else lists.setdefault(key, self._series.entries(key))
 
     def _load(self) -> None:
         "The latest weights, and the rest of the latest answer that loads."
@@ -61,7 +76,7 @@ class Answers:
         while self._unread:
             parts = _handed_over(self._unread.pop())
             try:
-                trained = (reader := reader_of(next(parts), parts, self._parcel.shared)).load()
+                trained = (reader := reader_of(next(parts), parts, functools.partial(self._find, {}))).load()
                 self._trained, is_latest = trained if is_latest else self._trained, False
                 self._changes, self._result = reader.load()
             except Exception as error:
@@ -77,7 +92,7 @@ class Answers:
                 trees.plain(target.data).copy_(value)
                 change[2] = None
         for update, target, *values in self._changes:
-            if update is updates.set_attributes and isinstance(target, OPTIMIZERS) and "state" in values[0]:
+            if update is set_attributes and isinstance(target, optimizers.OPTIMIZERS) and "state" in values[0]:
                 update(target, {"state": values[0]["state"]}, [])
 
     def restore(self) -> None:
@@ -87,7 +102,7 @@ class Answers:
         self._changes, self._trained = [], []
         for update, *args in changes:
             update(*args)
-        if changes:
+        if changes and learn is not None:
             learn._end_cleanup()
             if learn.opt:
                 optimizers.match_state(learn.opt)

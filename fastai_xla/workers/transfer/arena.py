@@ -1,5 +1,7 @@
 """The shared memory in which a call travels.
 
+Carry a call's buffers to the workers in shared memory.
+
 The learner travels in an `Arena`: memory that the notebook writes and every replica maps copy-on-write. The cores
 of a host share one copy of a dataset's arrays, and an array that has not changed since the last call is not written
 again.
@@ -17,8 +19,11 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import xxhash
 
 # %% ../../../nbs/workers/transfer/arena.ipynb #53304f8b
 def _empty(fd: int, offset: int, size: int) -> None:
@@ -26,60 +31,71 @@ def _empty(fd: int, offset: int, size: int) -> None:
         pages.madvise(mmap.MADV_REMOVE)
 
 
+Slot = tuple[int, int]  # an offset and a size
+
+
 class Arena:
-    "Buffers in shared memory, each at an `(offset, size)` slot."
+    "Buffers in shared memory, each in a slot."
 
     def __init__(self) -> None:
         self.fd = os.memfd_create("fastai_xla arena")
         self.written = 0  # bytes, by the last `store`
-        self._slots: list[tuple[int, int]] = []
+        self._digests: dict[Slot, bytes | None] = {}  # of what each slot was last given; `None` once it is empty
         self._end = 0
 
-    def store(self, buffers: list[memoryview]) -> list[tuple[int, int]]:
+    def store(self, buffers: list[memoryview]) -> list[Slot]:
         "Make the arena hold `buffers` and nothing else; returns their slots."
-        free = list(self._slots)
-        kept = [self._take(free, buffer, same=True) for buffer in buffers]
+        digests = list(map(xxhash.xxh3_128_digest, buffers))
+        kept = self._find(buffers, digests)
+        free, taken = defaultdict[int, list[Slot]](list), set(kept)  # by size
+        for slot in reversed(self._digests):
+            if slot not in taken:
+                free[slot[1]].append(slot)
         self.written = 0
-        slots = [slot or self._write(free, buffer) for slot, buffer in zip(kept, buffers, strict=True)]
-        for slot in free:
+        slots = [
+            slot or self._write(buffer, digest, free[len(buffer)])
+            for slot, buffer, digest in zip(kept, buffers, digests, strict=True)
+        ]
+        for slot in (slot for unused in free.values() for slot in unused if self._digests[slot]):
+            self._digests[slot] = None
             _empty(self.fd, *slot)
         return slots
 
-    def _take(self, free: list[tuple[int, int]], buffer: memoryview, same: bool) -> tuple[int, int] | None:
-        for slot in free:
-            if slot[1] == len(buffer) and (not same or self._holds(slot[0], buffer)):
-                free.remove(slot)
-                return slot
-        return None
+    def _find(self, buffers: list[memoryview], digests: list[bytes]) -> list[Slot | None]:
+        "For each of `buffers`, a slot of its own that holds it already, if there is one."
+        by_digest = defaultdict[bytes | None, list[Slot]](list)
+        for slot, digest in reversed(self._digests.items()):
+            by_digest[digest].append(slot)
+        found = [slots.pop() if (slots := by_digest[digest]) else None for digest in digests]
+        return [slot if slot and self._holds(slot, b) else None for slot, b in zip(found, buffers, strict=True)]
 
-    def _holds(self, offset: int, buffer: memoryview) -> bool:
+    def _holds(self, slot: Slot, buffer: memoryview) -> bool:
+        "The digest does not prove it, since a worker may have emptied the slot."
         starts = [0, *range(256, len(buffer), 2**20), len(buffer)]  # a short first look settles most
         return all(
-            os.pread(self.fd, b - a, offset + a) == buffer[a:b].tobytes()
+            os.pread(self.fd, b - a, slot[0] + a) == buffer[a:b].tobytes()
             for a, b in zip(starts, starts[1:], strict=False)
         )
 
-    def _write(self, free: list[tuple[int, int]], buffer: memoryview) -> tuple[int, int]:
-        slot = self._take(free, buffer, same=False)
-        if slot is None:
-            slot = (self._end, len(buffer))
-            self._slots.append(slot)
-            self._end += -(-len(buffer) // mmap.PAGESIZE) * mmap.PAGESIZE
-        done = 0
+    def _write(self, buffer: memoryview, digest: bytes, free: list[Slot]) -> Slot:
+        "Put `buffer` in one of the `free` slots of its size, or in a new one."
+        slot = free.pop() if free else (self._end, len(buffer))
+        self._end = max(self._end, slot[0] + -(-len(buffer) // mmap.PAGESIZE) * mmap.PAGESIZE)
+        self._digests[slot], done = digest, 0
         while done < len(buffer):
             done += os.pwrite(self.fd, buffer[done:], slot[0] + done)
         self.written += done
         return slot
 
 
-def map_slots(fd: int, slots: list[tuple[int, int]]) -> list[memoryview]:
+def map_slots(fd: int, slots: list[Slot]) -> list[memoryview]:
     "Writable views of an arena's `slots`; writes stay private to the caller."
     whole = mmap.mmap(fd, 0, access=mmap.ACCESS_COPY)
     return [memoryview((ctypes.c_ubyte * size).from_buffer(whole, offset)).cast("B") for offset, size in slots]
 
 
 @contextmanager
-def emptying(fd: int, slots: list[tuple[int, int]], views: list[memoryview], but: object = None) -> Iterator[None]:
+def emptying(fd: int, slots: list[Slot], views: list[memoryview], but: object = None) -> Iterator[None]:
     """Within the block, a slot is emptied once nothing uses its view. Later, the next call could have filled it again.
 
     `but` is held until the end, and so keeps the slots that it uses.

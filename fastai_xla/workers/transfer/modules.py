@@ -1,5 +1,7 @@
 """Send the modules that the user has written as the notebook has them.
 
+Send the modules that the user has written as the notebook has them, and not as they are on disk.
+
 A worker that imported the user's module would miss a setting made in the notebook, and would see an edit that the
 notebook has not reloaded. So functions and classes from such a module are pickled by value, like a cell's, and each
 replica gets its own copy of the module to be their globals. A module that the call holds or imports is sent whole.
@@ -25,10 +27,7 @@ from typing import Any
 
 import cloudpickle
 
-from fastai_xla.objects.pickling import Deferred, Packer, can_pickle, home_of
-from fastai_xla.objects.scripts import uncompiled
-from fastai_xla.objects.walk import (
-    ATOMS,
+from fastai_xla.objects.code import (
     FRAMEWORKS,
     is_compiled,
     is_users,
@@ -37,6 +36,9 @@ from fastai_xla.objects.walk import (
     package_of,
     users_imports,
 )
+from fastai_xla.objects.contents import ATOMS
+from fastai_xla.objects.pickling import Deferred, Packer, can_pickle, home_of
+from fastai_xla.objects.reducers import uncompiled
 
 # %% ../../../nbs/workers/transfer/modules.ipynb #712e404a
 def is_named(fn: types.FunctionType) -> bool:
@@ -66,10 +68,17 @@ class CodePacker(Packer):
         super().__init__()
         self._by_value, self._sendable = set(map(id, by_value)), dict[int, bool]()
         self.code: list[object] = []  # every class, function and module that was met
+        self.copied: list[object] = []  # those of which the worker gets a copy
 
     def reducer_override(self, obj: object) -> Any:
+        reduced = self._reduce(obj)
         if isinstance(obj, type | types.FunctionType | types.ModuleType):
             self.code.append(obj)
+            if reduced is not NotImplemented and not (isinstance(obj, types.FunctionType) and uncompiled(obj)):
+                self.copied.append(obj)
+        return reduced
+
+    def _reduce(self, obj: object) -> Any:
         if isinstance(obj, types.FunctionType):
             return self._function(obj)
         if isinstance(obj, types.ModuleType) and is_users_module(obj):
@@ -205,6 +214,9 @@ class _ByThread(types.ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(_mine(self), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(_mine(self), name)
 
 
 def _mine(stand_in: _ByThread) -> types.ModuleType:

@@ -1,5 +1,7 @@
 """What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
 
+Carry what a call needs of the notebook's process, besides the learner, to the workers.
+
 A warm worker has to behave as a fresh fork of the notebook would, so each call brings the notebook's directory, path,
 variables and defaults. The variables in `RUNTIME` are read once, when a worker starts, so a change to one starts new
 workers.
@@ -31,7 +33,7 @@ import torch
 from fastcore.basics import defaults
 
 from fastai_xla.objects import left_out
-from fastai_xla.objects.walk import ATOMS
+from fastai_xla.objects.contents import ATOMS
 from fastai_xla.util import seeds
 from fastai_xla.workers.transfer import modules
 from fastai_xla.workers.transfer.user_patches import Patcher, Patches

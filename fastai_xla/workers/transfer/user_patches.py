@@ -1,5 +1,7 @@
 """What the notebook's process has changed in installed code.
 
+Find what the notebook's process has changed in installed code, and make the same changes on a worker.
+
 A worker imports installed packages afresh, so it lacks what a cell or an extension has changed in them: a `@patch`, a
 new type for a transform, a replaced torch function, a setting. These may have been made before this library was
 imported, so there is no earlier state to compare with. A `Scanner` instead tells them by who wrote them.
@@ -26,9 +28,9 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fastai_xla.objects.code import FRAMEWORKS, OURS, is_compiled, is_users_module, package_of
+from fastai_xla.objects.contents import Category, category_of, is_dispatcher, refill
 from fastai_xla.objects.pickling import unpacker
-from fastai_xla.objects.snapshots import Kind, is_dispatcher, kind_of
-from fastai_xla.objects.walk import FRAMEWORKS, OURS, is_compiled, is_users_module, package_of
 from fastai_xla.workers.transfer.modules import CodePacker, is_named, is_users_function
 
 # %% ../../../nbs/workers/transfer/user_patches.ipynb #c1f22c4b
@@ -187,7 +189,7 @@ class Scanner:
                 if not name.startswith(("_", "IN_")):  # fastcore's `IN_NOTEBOOK` and its kin describe a process
                     found.settings[name] = value
                 continue
-            if name.lower() in CONFIGURATIONS and package not in LIBRARIES and kind_of(kind) is Kind.INSTANCE:
+            if name.lower() in CONFIGURATIONS and package not in LIBRARIES and category_of(kind) is Category.INSTANCE:
                 found.configurations[name] = value
             if is_class and is_dispatcher(type(value)):
                 found.dispatchers.append((value, len(value.methods)))
@@ -284,11 +286,6 @@ def _put(owner: Owner, name: str, value: object) -> None:
         delattr(owner, name)
 
 
-def _refill(container: Any, entries: Any) -> None:
-    container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(entries)
-
-
 class Patcher:
     "Gives a worker's process the notebook's patches, for one call at a time."
 
@@ -339,10 +336,10 @@ class Patcher:
         differences = list(self._differences(described)) if extensions else differences
         changes = [(o, name, _load(o, name, v) if isinstance(v, Installed) else v) for o, name, v in differences]
         for owner, name, value in changes:
-            now = vars(owner).get(name)
-            if type(now) is type(value) and isinstance(now, list | dict):  # others may have imported it by name
-                self._undo.callback(_refill, now, now.copy())
-                _refill(now, value)
+            now: Any = vars(owner).get(name)
+            if isinstance(now, list | dict) and type(now) is type(value):  # others may have imported it by name
+                self._undo.callback(refill, now, now.copy())
+                refill(now, value)
             else:
                 with suppress(TypeError, AttributeError):  # a native class, or an enumeration
                     self._set(owner, name, value)
