@@ -1,7 +1,7 @@
 """Single calls of layers and functions, trained beside plain fastai.
 
 Many samples are one model, and so one graph. Its predictions are their outputs, and its weights gather the gradients of
-their parameters and of their inputs.
+their parameters and of their inputs. A NaN or an infinity would spoil the loss of all, so those are counted in a buffer.
 """
 
 from unittest import mock
@@ -59,9 +59,12 @@ class Samples(Module):
     def __init__(self, samples):
         self.samples, self.bias = nn.ModuleList(samples), nn.Parameter(torch.zeros(1))
         self.register_buffer("mix", torch.cat([torch.randn(s.width) / max(s.width, 1) ** 0.5 for s in samples]))
+        self.register_buffer("nan_or_infinite", torch.zeros(3, len(self.mix)))
 
     def forward(self, x):
         outputs = torch.cat([sample() for sample in self.samples])
+        if self.training:  # each core takes every step of training, but not of validation
+            self.nan_or_infinite += torch.stack([outputs != outputs, outputs == math.inf, outputs == -math.inf])
         return outputs.nan_to_num(0, 0, 0) + self.bias * x
 
     def loss(self, pred, y):

@@ -60,7 +60,7 @@ def set_item(replica: "Replica", then: Callable[..., Any], t: Tensor, index: obj
     return then(t, index, _unshared(replica, value) if whole else value)
 
 
-def _with_strides(view: Any) -> Tensor | None:
+def with_strides(view: Any) -> Tensor | None:
     "`view` as PyTorch would lay it out. There is none if PyTorch would have copied on the way to it."
     with suppress(RuntimeError), torch.no_grad():
         twin: Tensor | None = view._view_func_unsafe(
@@ -78,7 +78,7 @@ def reshaped(func: Callable[..., Tensor], input: Tensor, *args: Any, **kwargs: A
     result = func(input, *args, **kwargs)
     if input._base is None or input.is_cpu:
         return result
-    if (twin := _with_strides(input)) is None:  # nobody counts on `contiguous` for a view
+    if (twin := with_strides(input)) is None:  # nobody counts on `contiguous` for a view
         return result.clone() if func is Tensor.contiguous else result
     with torch.no_grad():
         is_view = twin.is_contiguous() or torch._C._is_alias_of(func(twin, *args, **kwargs), twin)  # type: ignore[attr-defined]

@@ -69,19 +69,23 @@ def embedding(
     return F.embedding(input, weight, padding_idx, scale_grad_by_freq=scale_grad_by_freq)
 
 
-def _reduce_bags(rows: Tensor, bag: Tensor, bags: int, mode: str) -> Tensor:
-    "The sum, mean or maximum of the `rows` in each `bag`. Those in bag number `bags` are left out."
-    zeros = rows.new_zeros(bags + 1, rows.shape[1])
-    if mode == "max":  # of equal values the first gets the gradient
-        index, place = bag[:, None].expand_as(rows), torch.arange(len(rows), device=rows.device)[:, None]
-        top = (zeros - torch.inf).scatter_reduce(0, index, rows.detach(), "amax")
-        places = torch.where(rows.detach() < top.index_select(0, bag), len(rows), place)
-        first = (zeros.long() + len(rows)).scatter_reduce(0, index, places, "amin")
-        rows = torch.where(place == first.index_select(0, bag), rows, 0)
-    out = zeros.index_add(0, bag, rows)
-    if mode == "mean":
-        out = out / _lookups(bag, zeros).clamp(min=1)[:, None]
-    return out[:bags].to(rows.dtype)
+def _largest(rows: Tensor, bag: Tensor, counted: Tensor, longest: int) -> Tensor:
+    "Each bag's maximum in its last row, and zeros in its others. Of equal values the first gets the gradient."
+    rows = rows.masked_fill(~counted[:, None], -torch.inf)
+    for shift in (2**bit for bit in range((longest - 1).bit_length())):  # each row looks twice as far back
+        earlier, in_bag = F.pad(rows[:-shift], (0, 0, shift, 0)), F.pad(bag[:-shift], (shift, 0), value=-1) == bag
+        rows = torch.where(in_bag[:, None] & ((earlier >= rows) | (earlier != earlier)), earlier, rows)
+    return rows.masked_fill((F.pad(bag[1:], (0, 1), value=-1) == bag)[:, None], 0)
+
+
+def _reduce_bags(rows: Tensor, bag: Tensor, counted: Tensor, bags: int, longest: int, mode: str) -> Tensor:
+    "The sum, mean or maximum of the `counted` rows in each `bag`. Those in bag number `bags` are left out."
+    zeros, of_counted = rows.new_zeros(bags + 1, rows.shape[1]), torch.where(counted, bag, bags)
+    sizes = _lookups(of_counted, zeros)[:, None]
+    if mode == "max":
+        return zeros.index_add(0, bag, _largest(rows, bag, counted, longest)).masked_fill(sizes == 0, 0)[:bags]
+    sums = zeros.index_add(0, of_counted, rows)
+    return (sums / sizes.clamp(min=1) if mode == "mean" else sums)[:bags].to(rows.dtype)
 
 
 @replaces(F.embedding_bag, reason=FALLS_BACK)
@@ -116,9 +120,8 @@ def embedding_bag(
         starts = offsets.to(input.device).long()
         begun = place.new_zeros(len(ids) + 1).index_add(0, starts, torch.ones_like(starts))
         bags, bag = len(starts) - include_last_offset, begun.cumsum(0)[:-1] - 1
-    if padding_idx is not None:
-        bag = torch.where(ids == padding_idx % len(weight), bags, bag)
-    return _reduce_bags(rows, bag, bags, mode)
+    counted = ids != (-1 if padding_idx is None else padding_idx % len(weight))
+    return _reduce_bags(rows, bag, counted, bags, input.shape[-1], mode)
 
 # %% ../../nbs/ops/embeddings.ipynb #48273010
 def needs_whole_batch(module: nn.Module) -> bool:

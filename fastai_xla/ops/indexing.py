@@ -10,13 +10,14 @@ Most call PyTorch's own function, with equal arguments that XLA accepts."""
 __all__ = []
 
 # %% ../../nbs/ops/indexing.ipynb #84d1a8f5
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastai_xla.ops.registry import replaces, replaces_builtin, wraps
+from fastai_xla.ops.registry import replaces, wraps
 
 # %% ../../nbs/ops/indexing.ipynb #13ff4053
 @wraps(
@@ -29,15 +30,6 @@ def with_own_index(
     return func(input, dim, index if index.is_cpu else index + 0, *args, **kwargs)
 
 
-@replaces_builtin("masked_scatter", reason="XLA leaves the gradient to the CPU.")
-def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    if mask.dtype != torch.bool or source.dtype != input.dtype or not source.numel():
-        return input.masked_scatter(mask, source)
-    input, mask = torch.broadcast_tensors(input, mask)  # type: ignore[no-untyped-call]
-    places = (mask.flatten().long().cumsum(0) - 1).clamp(0, source.numel() - 1)
-    return torch.where(mask, source.flatten().index_select(0, places).view(mask.shape), input)
-
-
 @replaces(
     "as_strided", reason="XLA's gradient goes to the wrong elements, and it reads a slice from the start of its base."
 )
@@ -48,10 +40,13 @@ def as_strided(input: Tensor, size: Sequence[int], stride: Sequence[int], storag
     is_slice = storage_offset is None and input.nbytes < input.untyped_storage().nbytes()
     if not ((is_slice or (input.requires_grad and torch.is_grad_enabled())) and all(size) and last < source.numel()):
         return input.as_strided(size, stride, storage_offset)
-    places = torch.full((), storage_offset or 0, device=input.device)
-    for count, step in zip(size, stride, strict=True):
-        places = places[..., None] + step * torch.arange(count, device=input.device)
-    return source.flatten().index_select(0, places.flatten()).view(places.shape)
+    start, is_run = storage_offset or 0, bool(size) and stride[-1] == 1
+    width = math.gcd(start, source.numel(), size[-1], *stride[:-1]) if is_run else 1  # of the rows that are gathered
+    counts, steps = ((*size[:-1], size[-1] // width), (*stride[:-1], width)) if is_run else (size, stride)
+    rows = torch.full((), start // width, device=input.device)
+    for count, step in zip(counts, steps, strict=True):
+        rows = rows[..., None] + step // width * torch.arange(count, device=input.device)
+    return source.reshape(-1, width).index_select(0, rows.flatten()).view(tuple(size))
 
 
 def _dims_taken(part: object) -> int:

@@ -46,15 +46,19 @@ def with_long_indices(pool: Callable[..., Any], *args: object, **kwargs: object)
     return values, indices + torch.zeros(indices.shape, dtype=torch.long, device=indices.device)
 
 
-def _max_along(x: Tensor, places: Tensor, dim: int, windows: Tensor) -> tuple[Tensor, Tensor]:
-    "The largest of `x` in each row of `windows`, and its entry in `places`."
-    inside = windows.clamp(0, x.shape[dim] - 1)
-    outside = (inside != windows).view(*windows.shape, *[1] * (x.ndim - dim - 1)).to(x.device)
-    x, places = (
-        torch.unflatten(t.index_select(dim, inside.flatten().to(x.device)), dim, windows.shape) for t in (x, places)
+def _max_along(x: Tensor, places: Tensor, dim: int, size: int, *options: int) -> tuple[Tensor, Tensor]:
+    "The largest of `x` in each of `size` windows, and its entry in `places`."
+    kernel, step, pad, gap = options
+    span = (size - 1) * step + 1
+    padding = (0, 0) * (x.ndim - dim - 1) + (pad, max(span + (kernel - 1) * gap - pad - x.shape[dim], 0))
+    padded = F.pad(x, padding), F.pad(places, padding, value=-1)
+    (best, where), *others = (
+        [t[(*[slice(None)] * dim, slice(i * gap, i * gap + span, step))] for t in padded] for i in range(kernel)
     )
-    values, which = x.masked_fill(outside, -torch.inf).max(dim + 1, keepdim=True)
-    return values.squeeze(dim + 1), places.gather(dim + 1, which).squeeze(dim + 1)
+    for value, place in others:
+        wins = (place >= 0) & ((value > best) | (value != value) | (where < 0))
+        best, where = torch.where(wins, value, best), torch.where(wins, place, where)
+    return best, where
 
 
 @wraps(
@@ -89,10 +93,8 @@ def _max_by_windows(input: Tensor, sizes: Sequence[int], options: Sequence[Size]
     lengths = input.shape[-dims:]
     values, places = input, torch.arange(math.prod(lengths)).view(lengths).to(input.device).expand(input.shape)
     along = zip(range(input.ndim - dims, input.ndim), sizes, *(each(option, dims) for option in options), strict=True)
-    for dim, size, kernel, step, pad, gap in reversed(list(along)):  # so that of equal values the first wins
-        values, places = _max_along(
-            values, places, dim, torch.arange(size)[:, None] * step + torch.arange(kernel) * gap - pad
-        )
+    for one in reversed(list(along)):  # so that of equal values the first wins
+        values, places = _max_along(values, places, *one)
     return values, places
 
 

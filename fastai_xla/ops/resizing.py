@@ -1,8 +1,18 @@
 """`F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 
+`F.interpolate` and adaptive average pooling, with PyTorch's numbers.
+
 XLA's own resizing ignores a fractional scale factor, and runs most modes and their gradients on the CPU. But every
 mode works on one dimension at a time, and makes each output a weighted sum of a few neighbouring inputs, its *taps*.
-That is a gather and a product, with fixed shapes.
+
+| Resizing | Is computed by |
+| --- | --- |
+| Bilinear, on a TPU, where the sizes determine the scale | The TPU's own kernel |
+| Up by a whole factor | A weighted sum of a few shifted copies, which the compiler fuses into one pass |
+| Any other | A gather of whole rows |
+
+A product with a matrix of taps would be shorter to write. But a TPU would round the values to bfloat16, and one NaN or
+infinity would spread over the whole image.
 
 The taps are measured, not derived: PyTorch resizes a test pattern on the CPU, once for each size. So they follow its
 rounding, its borders and its filters in every mode."""
@@ -16,6 +26,7 @@ __all__ = []
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +34,9 @@ from torch import Tensor
 
 from fastai_xla.ops.pooling import dims_of
 from fastai_xla.ops.registry import replaces, wraps
+
+if TYPE_CHECKING:
+    from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/ops/resizing.ipynb #17301610
 Taps = tuple[Tensor, Tensor]  # positions and weights, with a row for each output
@@ -59,28 +73,65 @@ def _pooling_taps(length: int, size: int) -> Taps:
     positions = start + torch.arange(int((end - start).max()))
     return positions.minimum(end - 1), (positions < end) / (end - start)
 
+# %% ../../nbs/ops/resizing.ipynb #388561e0
+MOST_SHIFTS = 5  # as bicubic resizing needs
+
+
+def _weighted(x: Tensor, weights: Tensor, after: int) -> Tensor:
+    "`x` in float32 times `weights`, whose dimensions have `after` more behind them. A weight of 0 hides even a NaN."
+    on_device = weights.reshape(*weights.shape, *[1] * after).to(x.device)
+    return (x.float() if weights.all() else torch.where(on_device != 0, x.float(), 0)) * on_device
+
+
+def _by_shifts(x: Tensor, dim: int, shifts: Tensor, weights: Tensor) -> Tensor:
+    "Each input has a run of outputs, and `shifts` says how far their taps are from it."
+    length, after = x.shape[dim], x.ndim - dim - 1
+    if weights.shape[1] == 1 and (weights == 1).all() and not shifts.any():
+        runs = x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], len(weights) // length, *x.shape[dim + 1 :])
+        return runs.clone().flatten(dim, dim + 1)
+    used = sorted(set(shifts[weights != 0].tolist()))
+    reach = max(map(abs, used))
+    padded = F.pad(x, (0, 0) * after + (reach, reach))
+    terms = (
+        _weighted(
+            padded.narrow(dim, reach + shift, length).unsqueeze(dim + 1),
+            (weights * (shifts == shift)).sum(1).view(length, -1),
+            after,
+        )
+        for shift in used
+    )
+    return functools.reduce(torch.add, terms).flatten(dim, dim + 1)
+
+
+def _by_rows(x: Tensor, dim: int, positions: Tensor, weights: Tensor) -> Tensor:
+    picked = x.index_select(dim, positions.flatten().to(x.device))
+    if weights.shape[1] == 1 and (weights == 1).all():
+        return picked
+    return _weighted(torch.unflatten(picked, dim, positions.shape), weights, x.ndim - dim - 1).sum(dim + 1)
+
 
 def _resample(x: Tensor, dim: int, taps: Taps) -> Tensor:
     positions, weights = taps
-    copies, times = bool((weights == 1).all()) and weights.shape[1] == 1, len(positions) // x.shape[dim]
-    if copies and torch.equal(positions[:, 0], torch.arange(x.shape[dim]).repeat_interleave(times)):
-        # The gradient of this is a sum, where that of a gather is a slower scatter.
-        return x.unsqueeze(dim + 1).expand(*x.shape[: dim + 1], times, *x.shape[dim + 1 :]).flatten(dim, dim + 1)
-    picked = x.index_select(dim, positions.flatten().to(x.device))
-    if copies:
-        return picked
-    weights = weights.reshape(*weights.shape, *[1] * (x.ndim - dim - 1)).to(x.device)
-    return (torch.unflatten(picked, dim, positions.shape) * weights).sum(dim + 1)
+    times, rest = divmod(len(positions), x.shape[dim])
+    if not rest:
+        shifts = positions - torch.arange(len(positions))[:, None] // times
+        if len(shifts[weights != 0].unique()) <= MOST_SHIFTS:
+            return _by_shifts(x, dim, shifts, weights)
+    if dim == x.ndim - 1:  # so that what is gathered is a row
+        return _by_rows(x.mT, dim - 1, positions, weights).mT
+    return _by_rows(x, dim, positions, weights)
 
 
 def _resample_last(x: Tensor, taps: Sequence[Taps]) -> Tensor:
     "`x` with its last dimensions resampled, in its own type."
-    out = x
-    for dim, those in enumerate(taps, x.ndim - len(taps)):
-        out = _resample(out, dim, those)
+    by_dim, out = dict(enumerate(taps, x.ndim - len(taps))), x
+    # What shrinks goes first. The last dimension is the dearest to work along, so it goes when the tensor is smallest.
+    for dim in sorted(by_dim, key=lambda dim: -dim if len(by_dim[dim][0]) > x.shape[dim] else dim - 2 * x.ndim):
+        out = _resample(out, dim, by_dim[dim])
+        out = out.to(x.dtype) if x.is_floating_point() else out
     if out.is_floating_point() and not x.is_floating_point():
         out = out.round().clamp(torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max)
-    return out.to(x.dtype)
+    return out.to(x.dtype, copy=True)
 
 # %% ../../nbs/ops/resizing.ipynb #5182b943
 @wraps(
@@ -121,3 +172,18 @@ def interpolate(
     scales = scale if isinstance(scale, Sequence) else [scale] * dims
     along = zip(lengths, sizes, scales, strict=True)
     return _resample_last(input, [_interpolation_taps(dims, *one, mode, align_corners, antialias) for one in along])
+
+# %% ../../nbs/ops/resizing.ipynb #31a10779
+def suits_xla(input: Tensor, scale_factor: Any = None, mode: str = "", antialias: bool = False, **_: object) -> bool:
+    "Whether XLA's own resizing is right. It works out the scale from the two sizes."
+    if mode != "bilinear" or antialias or input.ndim != 4 or input.dtype not in (torch.float32, torch.bfloat16):
+        return False
+    scales = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor or 1]
+    return all(float(scale).is_integer() for scale in scales)
+
+
+@wraps(F.interpolate, reason="A TPU has a kernel of its own for bilinear resizing.", with_replica=True)
+def by_the_tpus_kernel(replica: "Replica", func: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
+    "The kernel is a custom call, which SPMD's partitioner is not known to split by rows."
+    is_kept = not (replica.in_host_memory or replica.mesh) and suits_xla(input, **options)
+    return (F.interpolate if is_kept else func)(input, **options)  # type: ignore[no-any-return]

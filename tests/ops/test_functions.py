@@ -55,6 +55,8 @@ def elementwise():
         call(lambda t: (F.glu(t, 1), F.channel_shuffle(t, 2)), x(2, 4, 3)),
         call(F.huber_loss, x(9), x(9), delta=0.5),
         call(lambda t, m, source: t.masked_scatter(m, source), x(3, 4), mask(3, 1), x(4, 4)),
+        call(lambda t, m, source: t.masked_scatter(m[..., None].expand_as(t), source), x(2, 3, 4), mask(2, 3), x(25)),
+        call(lambda t, m: t.masked_scatter(m, t * 2), x(3, 4), mask(4)),
     ]
 
 
@@ -71,7 +73,8 @@ def reductions():
         call(lambda t: (t.norm(math.inf), linalg.vector_norm(t, math.inf), linalg.norm(t, math.inf)), ties(9)),
         call(lambda t, m: F.max_pool1d(t.masked_fill(m, math.nan), 2).isnan(), x(2, 8), mask(8)),
         *(call(torch.cdist, x(2, 3, 4), x(5, 4), p=p) for p in (1, 2)),
-        call(lambda t: torch.cdist(t, t), x(3, 4)),
+        call(lambda t: (torch.cdist(t, t), F.pdist(t)), x(3, 4)),
+        call(torch.cdist, x(2, 3, 4), x(26, 4)),
     ]
 
 
@@ -93,7 +96,16 @@ def matrices():
 def windows():
     corners = tensor([[[[-1.0, 0.3], [0.2, 1.0]]]]).requires_grad_()
     return [
-        *(call(torch.Tensor.unfold, x(2, 7, 3), 1, 3, step) for step in (2, 3)),
+        *(call(torch.Tensor.unfold, x(2, 7, 3), 1, 3, step) for step in (1, 2, 3)),
+        call(torch.Tensor.unfold, x(2, 15), -1, 11, 2),
+        call(F.grid_sample, x(1, 2, 2, 3, 2), x(1, 2, 1, 2, 3), padding_mode="reflection", align_corners=True),
+        call(
+            lambda t, theta: F.grid_sample(t, F.affine_grid(theta, t.shape, False), "nearest", align_corners=False),
+            x(1, 2, 3, 4),
+            x(1, 2, 3),
+        ),
+        call(F.max_pool2d, ties(1, 2, 6, 5), 3, 2, 1, (2, 1), ceil_mode=True, return_indices=True),
+        call(lambda t: (F.interpolate(t, size=2).add_(1), F.interpolate(t, size=4).add_(1), t), x(1, 2, 2, 2)),
         call(F.unfold, x(2, 3, 5, 6), (2, 3), dilation=2, padding=(1, 0), stride=2),
         call(F.grid_sample, x(2, 2, 4, 5), x(2, 3, 3, 2), align_corners=False),
         call(F.grid_sample, x(1, 2, 4, 4), corners, padding_mode="border", align_corners=True),
@@ -123,6 +135,7 @@ def subscripts():
         ),
         call(assigned, x(3, 4, 5), i, x(2, 3)),
         call(lambda t: (t.as_strided((2, 3), (1, 4), 2), t[1:].as_strided((3, 2), (1, 1))), x(3, 4)),
+        call(lambda t: t.as_strided((2, 3, 4), (8, 2, 1), 2), x(5, 4)),
         call(lambda t: t.detach()[1:].as_strided((3, 2), (2, 1)), x(3, 4)),
         call(lambda t: t[1:].unsafe_chunk(2, 1), x(3, 4)),
         call(lambda t: (t.detach().clone().copy_(2.0), t.detach().clone().copy_(torch.arange(4.0))), x(3, 4)),
@@ -170,6 +183,11 @@ def test_functions_that_stay_in_the_graph(cores, samples, capsys):
     set_seed(0)
     assert_all_match([(samples.__name__, samples())], cores, check)
     assert "silently incorrect" not in capsys.readouterr().err
+
+
+@on(1)
+def test_the_comparison_tells_nan_from_zero(cores):
+    assert "nan_or_infinite" in difference([call(lambda t: t * (math.nan if t.is_xla else 0), torch.ones(2))], cores)
 
 
 @on(2, full=[1, "2 processes"])
