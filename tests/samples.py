@@ -1,7 +1,7 @@
 """Single calls of layers and functions, trained beside plain fastai.
 
 Many samples are one model, and so one graph. Its predictions are their outputs, and its weights gather the gradients of
-their parameters and of their inputs. A NaN or an infinity would spoil the loss of all, so those are counted in a buffer.
+their parameters and of their inputs. NaNs and infinities would spoil the loss of all, so a buffer counts them.
 """
 
 from unittest import mock

@@ -1,7 +1,7 @@
 """For each replacement, a call that XLA's own function gets wrong or leaves to the CPU.
 
-As a script, this prints how each call fares without the replacements and with them. Some abort their process, so they run in
-a fork, and another takes over after each death.
+As a script, this prints how each call fares without the replacements and with them. Some abort their process, so they
+run in a fork, and another takes over after each death.
 """
 
 import json
