@@ -19,6 +19,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_xla.ops.normalization import LOSES_VARIANCE, centred, with_statistics
 from fastai_xla.ops.registry import replaces, wraps
 
 if TYPE_CHECKING:
@@ -43,15 +44,15 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.ndim - 2))
 
 
-def _scaled(centred: Tensor, var: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+def _scaled(deviations: Tensor, var: Tensor, eps: float, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     scale = torch.rsqrt(var.float() + eps)
-    out = centred * _by_channel(scale if weight is None else scale * weight, centred)
-    return out if bias is None else out + _by_channel(bias, centred)
+    out = deviations * _by_channel(scale if weight is None else scale * weight, deviations)
+    return out if bias is None else out + _by_channel(bias, deviations)
 
 
 @replaces(
     F.batch_norm,
-    reason="XLA stores the biased variance, and cannot pass a gradient through a layer that is in eval mode.",
+    reason=f"{LOSES_VARIANCE} It also stores the biased variance, and has no gradient in eval mode.",
 )
 def batch_norm(x: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **kwargs: Any) -> Tensor:
     "`F.batch_norm` passes all but three arguments on by name."
@@ -59,14 +60,13 @@ def batch_norm(x: Tensor, running_mean: Tensor | None, running_var: Tensor | Non
     needs_grad = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias))
     if needs_grad and not kwargs["training"] and running_mean is not None and running_var is not None:
         return _scaled(x.float() - _by_channel(running_mean, x), running_var, kwargs["eps"], weight, bias).to(x.dtype)
-    count = x.numel() // x.shape[1]
-    if not kwargs["training"] or running_var is None or count <= 1:
+    if not kwargs["training"] or (count := x.numel() // x.shape[1]) < 2:
         return F.batch_norm(x, running_mean, running_var, **kwargs)
-    biased = running_var * ((count - 1) / count)
-    try:
-        return F.batch_norm(x, running_mean, biased, **kwargs)
-    finally:  # a checkpoint ends its recomputation by raising an exception from this call
-        running_var.copy_(biased * (count / (count - 1)))
+    # Feature maps come from convolutions, whose inputs a TPU rounds by more than the variance can lose. A further pass
+    # over each would slow a vision model for nothing.
+    is_feature_map = x.ndim > 3 and x.requires_grad
+    x, mean = (x, None) if is_feature_map else centred(x, [0, *range(2, x.ndim)])
+    return with_statistics(F.batch_norm, x, running_mean, running_var, count, mean, **kwargs)
 
 
 @wraps(F.batch_norm, reason="A core would take the statistics of its share alone.", with_replica=True, option="sync_bn")
@@ -85,10 +85,10 @@ def across_cores(
     sums = _SumOverCores.apply(mine, replica)  # type: ignore[no-untyped-call]
     count = sums[-1].detach()
     mean = sums[:-1] / count
-    centred = values - _by_channel(mean, x)
-    var = _SumOverCores.apply((centred * centred).sum(dims), replica) / count  # type: ignore[no-untyped-call]
+    deviations = values - _by_channel(mean, x)
+    var = _SumOverCores.apply(deviations.square().sum(dims), replica) / count  # type: ignore[no-untyped-call]
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
             running_mean.lerp_(mean, kwargs["momentum"])
             running_var.lerp_(var * count / (count - 1), kwargs["momentum"])
-    return _scaled(centred, var, kwargs["eps"], kwargs["weight"], kwargs["bias"]).to(x.dtype)
+    return _scaled(deviations, var, kwargs["eps"], kwargs["weight"], kwargs["bias"]).to(x.dtype)

@@ -69,7 +69,7 @@ def bernoulli_by_element(func: Callable[..., Tensor], input: Tensor, *args: Any,
     return input.copy_(result) if func is Tensor.bernoulli_ else result
 
 
-@replaces("native_dropout", reason="XLA keeps the share that it should drop.")
+@replaces("native_dropout", reason="XLA divides by the share that it drops, and not by the share that it keeps.")
 def native_dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     p = 0 if train is False else p
     kept = _tosses(input, 1 - p)

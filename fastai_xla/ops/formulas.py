@@ -8,7 +8,6 @@ Kernels and replacements for activations, norms and losses that XLA gets wrong o
 __all__ = []
 
 # %% ../../nbs/ops/formulas.ipynb #02f030b0
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -55,19 +54,6 @@ def huber_loss(input: Tensor, target: Tensor, delta: float = 1.0, **kwargs: Any)
     if kwargs.get("weight") is not None or delta <= 0:
         return F.huber_loss(input, target, delta=delta, **kwargs)
     return F.smooth_l1_loss(input, target, reduction=kwargs["reduction"], beta=delta) * delta
-
-
-@replaces(F.instance_norm, reason="XLA keeps the biased variance, where PyTorch keeps the unbiased one.")
-def instance_norm(
-    input: Tensor, running_mean: Tensor | None = None, running_var: Tensor | None = None, **kwargs: Any
-) -> Tensor:
-    count = math.prod(input.shape[2:])
-    if running_var is None or not kwargs["use_input_stats"] or count < 2:
-        return F.instance_norm(input, running_mean, running_var, **kwargs)
-    biased = running_var * ((count - 1) / count)
-    out = F.instance_norm(input, running_mean, biased, **kwargs)
-    running_var.copy_(biased * (count / (count - 1)))
-    return out
 
 
 @wraps(

@@ -76,7 +76,8 @@ def read(replica: "Replica", func: Callable[..., Any], /, *args: Any, **kwargs: 
 
 
 @kernel(aten._to_cpu.default, reason=f"Every CPU fallback fetches its arguments with this. {SAME_HASH}")
-def to_cpu(tensors: list[Tensor]) -> list[Tensor]:
+def to_cpu(tensors: list[Tensor | complex]) -> list[Tensor]:
+    "An operand that was a Python number, as in `x.copysign(-1)`, comes as one."
     from fastai_xla.backend import wiring
 
-    return wiring.fetch_for_fallback(tensors)
+    return wiring.fetch_for_fallback([t if isinstance(t, Tensor) else torch.tensor(t, device="cpu") for t in tensors])

@@ -53,6 +53,7 @@ def classifier(cores, longest=11, seq_len=3):
     return text_classifier_learner(dls, AWD_LSTM, seq_len, config, **options)
 
 
+@on(2, full=[1, "2 spmd"])
 def test_the_classifier(cores, exports):
     learn = both(
         cores, "fit_one_cycle", 2, 1e-2, make=classifier, options=dict(sync_bn=True, cbs=(seen := LoaderProcesses()))

@@ -78,6 +78,15 @@ def reductions():
     ]
 
 
+def norms():
+    def of_years(norm):
+        "The mean is 500 times the spread."
+        return Sample(norm, (2000 + torch.randint(-6, 7, (4, 4, 2)).float()).requires_grad_())
+
+    kept = nn.InstanceNorm1d(4, affine=True, track_running_stats=True)
+    return [of_years(norm) for norm in (nn.BatchNorm1d(4), nn.LayerNorm([4, 2]), nn.GroupNorm(2, 4), kept)]
+
+
 def matrices():
     return [
         *(call(torch.diagonal, x(4, 4, 4), offset) for offset in (0, -1)),
@@ -175,7 +184,9 @@ def second_order():
 
 @on(1, full=[2])
 @pytest.mark.filterwarnings("ignore:This overload of addmm_")
-@pytest.mark.parametrize("samples", [elementwise, reductions, matrices, windows, subscripts, two_types, second_order])
+@pytest.mark.parametrize(
+    "samples", [elementwise, reductions, norms, matrices, windows, subscripts, two_types, second_order]
+)
 def test_functions_that_stay_in_the_graph(cores, samples, capsys):
     def check(report):
         assert report.replayed and not (report.fallbacks or report.reads or report.traced_because), report
@@ -202,6 +213,7 @@ def test_functions_that_are_left_to_the_cpu(cores):
         call(lambda t: (linalg.svdvals(t), linalg.matrix_norm(t, 2), t.norm("nuc", (1, 2))), x(3, 3, 3)),
         call(lambda t: (linalg.pinv(t + 4 * torch.eye(3, device=t.device)), t.slogdet()[1]), x(2, 3, 3)),
         call(lambda t: torch.view_as_real(t[1:].stft(8, center=False, return_complex=True)), torch.randn(3, 20)),
+        call(lambda t, n: (t.copysign(-1), n.copysign(0.5), t.bfloat16().copysign(-2.0)), x(3), tensor([-1, 2])),
         call(lambda t: linalg.eigvals(t).cpu().abs().to(t.device), tensor([[0.0, 1.0], [-1.0, 0.0]])),
     ]
     assert_all_match([("on the CPU", samples)], cores, check)

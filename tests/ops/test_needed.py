@@ -9,12 +9,15 @@ TESTED_ELSEWHERE = {  # these mend no single call on XLA:CPU
     *("read", "to_cpu", "to", "set_item"),  # they are about two graphs, or a graph that reuses its inputs' memory
     *("backward", "across_cores"),  # they put other work in place
     *("affine_grid", "by_the_tpus_kernel"),  # only a TPU differs
+    "with_autocast",  # the CPU has no such autocast to compare with
 }
+FOR_SHAPES_OR_MEMORY = ("attention", "experts", "logits", "routing")  # the tests of these modules count what they save
 
 
 def test_every_replacement_has_a_witness():
     entries = [entry for entry in registry.REGISTRY if entry.role != registry.Role.REWRITES]  # those serve replay
-    assert {entry.function.__name__ for entry in entries} == witnesses.WITNESSES.keys() | TESTED_ELSEWHERE
+    functions = [entry.function for entry in entries if not entry.function.__module__.endswith(FOR_SHAPES_OR_MEMORY)]
+    assert {function.__name__ for function in functions} == witnesses.WITNESSES.keys() | TESTED_ELSEWHERE
 
 
 def test_every_replacement_is_still_needed():
