@@ -24,6 +24,7 @@ website:
           - guide/migrating.ipynb
           - guide/troubleshooting.md
           - guide/limits.md
+          - guide/functions.md
       - self_test.ipynb
       - api.ipynb
       - architecture.md

@@ -78,15 +78,6 @@ def reductions():
     ]
 
 
-def norms():
-    def of_years(norm):
-        "The mean is 500 times the spread."
-        return Sample(norm, (2000 + torch.randint(-6, 7, (4, 4, 2)).float()).requires_grad_())
-
-    kept = nn.InstanceNorm1d(4, affine=True, track_running_stats=True)
-    return [of_years(norm) for norm in (nn.BatchNorm1d(4), nn.LayerNorm([4, 2]), nn.GroupNorm(2, 4), kept)]
-
-
 def matrices():
     return [
         *(call(torch.diagonal, x(4, 4, 4), offset) for offset in (0, -1)),
@@ -184,9 +175,7 @@ def second_order():
 
 @on(1, full=[2])
 @pytest.mark.filterwarnings("ignore:This overload of addmm_")
-@pytest.mark.parametrize(
-    "samples", [elementwise, reductions, norms, matrices, windows, subscripts, two_types, second_order]
-)
+@pytest.mark.parametrize("samples", [elementwise, reductions, matrices, windows, subscripts, two_types, second_order])
 def test_functions_that_stay_in_the_graph(cores, samples, capsys):
     def check(report):
         assert report.replayed and not (report.fallbacks or report.reads or report.traced_because), report
@@ -194,6 +183,25 @@ def test_functions_that_stay_in_the_graph(cores, samples, capsys):
     set_seed(0)
     assert_all_match([(samples.__name__, samples())], cores, check)
     assert "silently incorrect" not in capsys.readouterr().err
+
+
+@on(1, full=["2 spmd"])
+def test_norms_of_a_column_of_years(cores):
+    "The mean is 500 times the spread. In float32 the CPU itself loses digits, so it computes in float64."
+    set_seed(0)
+    years, mix = 2000 + torch.randint(-6, 7, (4, 4, 2)), torch.randn(4, 4, 2)
+
+    def results(learn, dtype=torch.float32):
+        found, to = [], dict(device=one_param(learn.model).device, dtype=dtype)
+        kept = nn.InstanceNorm1d(4, track_running_stats=True)
+        for norm in nn.BatchNorm1d(4), nn.LayerNorm([4, 2]), nn.GroupNorm(2, 4), kept:
+            result = norm.to(**to)(t := years.to(**to).requires_grad_())
+            found += [result, *torch.autograd.grad(result, t, mix.to(**to)), *norm.buffers()]
+        return [t.detach().cpu().float() for t in found]
+
+    assert_close(
+        learner(cores).xla_run(results, num_cores=cores), results(learner(), torch.float64), rtol=1e-5, atol=1e-4
+    )
 
 
 @on(1)
