@@ -99,18 +99,21 @@ Modules:
 - `fastai_xla.ops.backward`: Gradients that can be changed in place, and differentiated again.
 - `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
 - `fastai_xla.ops.copies`: Copy where PyTorch copies, and into a buffer of its own.
+- `fastai_xla.ops.distances`: Norms of order 0 and infinity, and what is built on them.
 - `fastai_xla.ops.draws`: Dropout and coin tosses at the rate that was asked for.
 - `fastai_xla.ops.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.ops.experts`: A mixture of experts, in shapes that do not depend on the routing.
 - `fastai_xla.ops.indexing`: Subscripts and indices that PyTorch takes and XLA does not.
 - `fastai_xla.ops.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.normalization`: Layer, group and instance normalization of values whose mean is large beside their spread.
 - `fastai_xla.ops.reading`: The calls that need a tensor's value on the host.
 - `fastai_xla.ops.registry`: What happens to a PyTorch call on the device, and why.
 - `fastai_xla.ops.replacing`: Put the registry to work, for all code on the device.
 - `fastai_xla.ops.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
+- `fastai_xla.ops.sampling`: `F.grid_sample` and `F.affine_grid`, in the graph and at full precision.
+- `fastai_xla.ops.scattering`: `masked_scatter`, by whole rows.
 - `fastai_xla.ops.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
 - `fastai_xla.ops.unrolling`: Turn a call that takes several numbers into calls that take one.
-- `fastai_xla.ops.windows`: Sliding windows and sampling at a grid, without a CPU fallback.
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
 - `fastai_xla.patches.callouts`: The user's Python that a backward pass calls.
 - `fastai_xla.patches.functions`: An `autograd.Function` in a form that can be replayed.

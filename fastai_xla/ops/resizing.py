@@ -115,7 +115,7 @@ def _resample(x: Tensor, dim: int, taps: Taps) -> Tensor:
     times, rest = divmod(len(positions), x.shape[dim])
     if not rest:
         shifts = positions - torch.arange(len(positions))[:, None] // times
-        if len(shifts[weights != 0].unique()) <= MOST_SHIFTS:
+        if len(set(shifts[weights != 0].tolist())) <= MOST_SHIFTS:
             return _by_shifts(x, dim, shifts, weights)
     if dim == x.ndim - 1:  # so that what is gathered is a row
         return _by_rows(x.mT, dim - 1, positions, weights).mT
@@ -186,4 +186,4 @@ def suits_xla(input: Tensor, scale_factor: Any = None, mode: str = "", antialias
 def by_the_tpus_kernel(replica: "Replica", func: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
     "The kernel is a custom call, which SPMD's partitioner is not known to split by rows."
     is_kept = not (replica.in_host_memory or replica.mesh) and suits_xla(input, **options)
-    return (F.interpolate if is_kept else func)(input, **options)  # type: ignore[no-any-return]
+    return (F.interpolate if is_kept else func)(input, **options)
