@@ -16,6 +16,7 @@ Modules:
 - `fastai_xla.analysis.watcher`: Find where a model or a callback makes the loss other than a mean over the batch's items.
 - `fastai_xla.backend.clock`: Where one core's time goes, and what torch_xla has counted meanwhile.
 - `fastai_xla.backend.device`: Move tensors to and from one replica's device.
+- `fastai_xla.backend.gathers`: Take rows from each core's own part of a tensor.
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.link`: What a replica needs of the process that it runs in.
 - `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
@@ -104,12 +105,14 @@ Modules:
 - `fastai_xla.ops.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
 - `fastai_xla.ops.experts`: A mixture of experts, in shapes that do not depend on the routing.
 - `fastai_xla.ops.indexing`: Subscripts and indices that PyTorch takes and XLA does not.
+- `fastai_xla.ops.logits`: The loss and the best class of a large output layer, without its logits.
 - `fastai_xla.ops.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
 - `fastai_xla.ops.normalization`: Layer, group and instance normalization of values whose mean is large beside their spread.
 - `fastai_xla.ops.reading`: The calls that need a tensor's value on the host.
 - `fastai_xla.ops.registry`: What happens to a PyTorch call on the device, and why.
 - `fastai_xla.ops.replacing`: Put the registry to work, for all code on the device.
 - `fastai_xla.ops.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
+- `fastai_xla.ops.routing`: Let each core route its own tokens to the experts.
 - `fastai_xla.ops.sampling`: `F.grid_sample` and `F.affine_grid`, in the graph and at full precision.
 - `fastai_xla.ops.scattering`: `masked_scatter`, by whole rows.
 - `fastai_xla.ops.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
@@ -160,6 +163,7 @@ Modules:
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
 - `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
+- `fastai_xla.train.heads`: Take the loss of a large output layer in blocks, and build its logits only if something reads them.
 - `fastai_xla.train.invariance`: Compare a step with and without more padding, and find how long a batch may become.
 - `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
 - `fastai_xla.train.lengths`: Pad batches of mixed lengths where nobody can tell, and say why where somebody could.

@@ -20,6 +20,7 @@ website:
           - guide/check.ipynb
           - guide/checkpoints.ipynb
           - guide/sharding.md
+          - guide/long_texts.md
           - guide/pod_slices.md
           - guide/migrating.ipynb
           - guide/troubleshooting.md

@@ -6,7 +6,7 @@ rows, which leaves it only the weight.
 
 The compiler would also gather a weight once, and keep it from the forward pass to the backward pass. A core would then
 hold the whole model. So the matrix products, which have nearly all of a large model's weights, take theirs through a
-barrier that ties it to the activation or gradient that it is to meet. It is gathered then, and dropped afterwards.
+barrier that ties it to the input of the product before. It can be gathered while that one runs, and is dropped after its own.
 
 All this happens to single PyTorch calls, beneath the step's tape, so it needs no knowledge of the model's classes and
 costs a replayed step nothing."""
@@ -27,7 +27,6 @@ from torch import Tensor
 
 from fastai_xla.backend.mesh import Mesh
 from fastai_xla.backend.reads import Arguments, Core, Function, Keywords, ReadDetector
-from fastai_xla.backend.recompute import barrier
 from fastai_xla.util.splits import split_axis
 
 # %% ../../nbs/backend/layers.ipynb #6ae9f332
@@ -44,13 +43,6 @@ class _Rows(torch.autograd.Function):
         return ctx.mesh.by_rows(grad), None
 
 
-def _meet(activation: Tensor, weight: Tensor, mesh: Mesh) -> tuple[Tensor, Tensor]:
-    "The same two, in one precision. The weight is not there to be gathered before the activation is."
-    activation, weight = activation * 1, weight * 1
-    barrier([activation, weight])
-    return mesh.by_rows(activation), mesh.as_weight(weight.to(activation.dtype))
-
-
 def _in_autocast(t: Tensor) -> Tensor:
     return t.to(torch.get_autocast_dtype("xla")) if torch.is_autocast_enabled("xla") else t
 
@@ -63,15 +55,18 @@ class _Product(torch.autograd.Function):
         for_x, for_weight = ctx.needs_input_grad[:2]
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.transposed, ctx.mesh = transposed, mesh
-        x, weight = _meet(x, weight, mesh)
+        ctx.set_materialize_grads(False)  # logits whose loss is taken in blocks get none
+        x, weight = mesh.meet(x, weight)
         return mesh.by_rows(x @ (weight.T if transposed else weight)).clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None, None
         (x, weight), mesh, of_x, of_weight = ctx.saved_tensors, ctx.mesh, None, None
         grad = mesh.by_rows(grad)
         if weight is not None:
-            grad, weight = _meet(grad, weight, mesh)
+            grad, weight = mesh.meet(grad, weight)
             of_x = mesh.by_rows(grad @ (weight if ctx.transposed else weight.T))
         if x is not None:
             left, right = (t.reshape(-1, t.shape[-1]) for t in ((grad, x) if ctx.transposed else (x, grad)))

@@ -14,13 +14,15 @@ __all__ = []
 
 # %% ../../nbs/backend/mesh.ipynb #7c93b255
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch_xla.distributed.spmd as xs
 from torch import Tensor
 
 from fastai_xla.backend import private
+from fastai_xla.backend.recompute import barrier
 from fastai_xla.util.splits import row_axis, split_axis
 
 # %% ../../nbs/backend/mesh.ipynb #c04c95cf
@@ -32,6 +34,7 @@ class Mesh:
     def __init__(self, count: int, device: torch.device, splits_weights: bool = False) -> None:
         self.count, self.device, self.splits_weights = count, device, splits_weights
         self._mesh, self._spec = xs.Mesh(list(range(count)), (count,), ("cores",)), functools.cache(self._new_spec)
+        self._met: list[Tensor] | None = None  # in a step, the latest activations to `meet` a weight
 
     def _new_spec(self, ndim: int, axis: int | None) -> xs.ShardingSpec:
         return xs.ShardingSpec(self._mesh, tuple("cores" if i == axis else None for i in range(ndim)))
@@ -67,7 +70,36 @@ class Mesh:
 
     def as_weight(self, t: Tensor) -> Tensor:
         "The gradient `t`, split as its weight is."
-        return self.lay(t, split_axis(t.shape, self.count))
+        return self.lay(t, split_axis(t.shape, self.count) if self.splits_weights else None)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        "Around a learner's step, which must call `end_graph` before each of its graphs runs."
+        outer, self._met = self._met, []
+        try:
+            yield
+        finally:
+            self._met = outer
+
+    @property
+    def in_step(self) -> bool:
+        return self._met is not None
+
+    def end_graph(self, device: torch.device) -> None:
+        "Let go of the trace's activations, or the graph would return them. `device` puts the call on a tape."
+        self._met = []
+
+    def meet(self, activation: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The two sides of a product, in one precision. The weight is gathered once the product before can begin.
+
+        It waits for two earlier activations, because the compiler drops one that nothing else uses.
+        """
+        activation, weight = activation * 1, weight * 1
+        barrier([weight, *([t.clone() for t in self._met] if self._met else [activation])])
+        activation = self.by_rows(activation)
+        if self._met is not None:
+            self._met = [*self._met[-1:], activation.detach().clone()]
+        return activation, self.as_weight(weight.to(activation.dtype))
 
 
 def _joined(t: Tensor) -> Tensor:

@@ -30,6 +30,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastai_xla.ops.draws import heads, random_words
 from fastai_xla.ops.formulas import with_autocast
 from fastai_xla.ops.registry import replaces
 from fastai_xla.util.splits import block_size, row_axis
@@ -65,13 +66,10 @@ def _scores(options: _Options, start: Tensor, block: dict[str, Tensor]) -> Tenso
 
 
 def _dropped(options: _Options, block: dict[str, Tensor], weights: Tensor) -> Tensor:
-    "The hash is MurmurHash3's last stage, on signed integers."
     if not options.dropout:
         return weights
-    bits = block["query_draws"] ^ block["key_draws"].mT
-    for shift, factor in ((16, 0x85EBCA6B - 2**32), (13, 0xC2B2AE35 - 2**32)):
-        bits = (bits ^ ((bits >> shift) & (2 ** (32 - shift) - 1))) * factor
-    return weights.masked_fill(bits < int(options.dropout * 2**32) - 2**31, 0) / (1 - options.dropout)
+    is_dropped = heads(block["query_draws"] ^ block["key_draws"].mT, options.dropout)
+    return weights.masked_fill(is_dropped, 0) / (1 - options.dropout)
 
 
 def _attend(options: _Options, start: Tensor, **block: Tensor) -> dict[str, Tensor]:
@@ -116,7 +114,7 @@ def _shown_blocks(mask: Tensor, sizes: list[int]) -> Tensor:
         mask = (mask > -math.inf) & (mask.float() >= mask.amax(-1, keepdim=True).float() - FAR_BELOW)
     for size in reversed(sizes):
         whole = mask.shape[-1] // size * size
-        parts = [mask[..., :whole].unflatten(-1, (-1, size)).any(-1)] if whole else []
+        parts = [torch.unflatten(mask[..., :whole], -1, (-1, size)).any(-1)] if whole else []
         parts += [mask[..., whole:].any(-1, keepdim=True)] if whole < mask.shape[-1] else []
         mask = torch.cat(parts, -1).mT
     return mask.reshape(-1, *mask.shape[-2:]).any(0)
@@ -224,12 +222,12 @@ def _in_blocks(options: _Options, mesh: "Mesh | None", shape: torch.Size, groupe
         for name, t in given.items():
             if 1 < t.shape[-3] < groups:
                 t = t.repeat_interleave(groups // t.shape[-3], -3)
-            given[name] = t.unflatten(-3, (min(groups, t.shape[-3]), -1))
+            given[name] = torch.unflatten(t, -3, (min(groups, t.shape[-3]), -1))
     device, batch = given["query"].device, given["query"].shape[:-2]
     for places, draws, length in (("rows", "query_draws", shape[-2]), ("columns", "key_draws", shape[-1])):
         given[places] = torch.arange(length, dtype=torch.int32, device=device)[:, None]
         if options.dropout:
-            given[draws] = torch.randint(2**31 - 1, (*batch, length, 1), dtype=torch.int32, device=device)
+            given[draws] = random_words(*batch, length, 1, device=device)
     result: Tensor = _Attention.apply(options, mesh, list(given), *given.values())  # type: ignore[no-untyped-call]
     return result.flatten(-4, -3).clone() if grouped else result
 

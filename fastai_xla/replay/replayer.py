@@ -68,6 +68,7 @@ class Replayer(TorchFunctionMode):
         self.rewrites: dict[Function, Function] = {}
         self.bundling = False  # new graphs of training steps take the small state in bundles
         self.before_backward = False  # of a training step
+        self.before_graph: Callable[[], None] = lambda: None  # may add calls to the graph that is about to run
         self.note_read: Callable[[Function], None] = lambda func: None
         self._cache, self._runner, self._misses = GraphCache(replica, self.live), Runner(replica, self.live), Misses()
         self._reader = Reader(self._cache, self._runner, self.stop_early, lambda func: self.note_read(func))
@@ -176,6 +177,7 @@ class Replayer(TorchFunctionMode):
 
     def run_graph(self) -> None:
         "Run the step so far. Calls are traced from here on."
+        self.before_graph()
         step, replica = self._current, self.replica
         assert self._callouts
         if step.tape and self._callouts.is_busy:

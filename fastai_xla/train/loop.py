@@ -37,6 +37,7 @@ from fastai_xla.options import Options
 from fastai_xla.patches.gru import restore_gru
 from fastai_xla.patches.settings import for_device
 from fastai_xla.train.events import CANCELS
+from fastai_xla.train.heads import Unbuilt
 from fastai_xla.train.keeping import FitGroup, KeepingCallback
 from fastai_xla.train.lengths import find_padder
 from fastai_xla.train.passes import Pass, Share
@@ -194,6 +195,19 @@ class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
             raise cancel
 
     @property
+    def pred(self) -> object:
+        "Large logits are built when they are first read."
+        if "pred" not in vars(self):
+            raise AttributeError("pred")
+        if isinstance(held := vars(self)["pred"], Unbuilt):
+            self.pred = held.build()
+        return vars(self)["pred"]
+
+    @pred.setter
+    def pred(self, value: object) -> None:
+        self.__dict__["pred"] = value
+
+    @property
     def smooth_loss(self) -> Tensor:
         if self._xla_step.tally:
             self._xla_step.tally.flush()
@@ -292,5 +306,7 @@ def call_on_device(fn: Callable[..., object], learn: OnXLA, /, *args: object, **
 def detach(learn: OnXLA) -> None:
     "Undo `attach`."
     learn._loaders.close()
+    if isinstance(vars(learn).get("pred"), Unbuilt):
+        learn.pred = None  # as after a fit
     learn._xla_step.placement.to_host()
     remove_mixin(learn)

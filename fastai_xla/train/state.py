@@ -11,6 +11,7 @@ outer one's is put back afterwards, so no field can be forgotten."""
 __all__ = []
 
 # %% ../../nbs/train/state.ipynb #7616564b
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -26,6 +27,7 @@ class StepState:
     result: StepResult
     watcher: Watcher | None = None  # of a step that may use more than one item at a time
     graph_pending: bool = True  # its graph has not run yet
+    until_graph: ExitStack = field(default_factory=ExitStack)  # closed once it has
     has_loss: bool = False
     loss_is_global: bool = True  # `learn.loss` is not one core's own
     gathered: bool = False  # the loss function has been given the global batch

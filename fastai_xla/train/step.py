@@ -46,6 +46,7 @@ from fastai_xla.train.averaging import Averaging
 from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
 from fastai_xla.train.handlers import names_weights
+from fastai_xla.train.heads import Heads
 from fastai_xla.train.placement import Placement
 from fastai_xla.train.state import PassState, StepState
 from fastai_xla.util import trees
@@ -85,6 +86,7 @@ class Step:
         self.learn, self.replica, self.options, self.guard = learn, replica, options, Guard(replica, options)
         self.detector, self.replayer = replica.detector(self._found), Replayer(replica, self._trace)
         self.replayer.note_read = self.detector.note_read
+        self.heads, self.replayer.before_graph = Heads(learn, self.replayer), self._before_graph
         self.placement = Placement(learn, replica)
         self.gradients = Gradients(learn, self.replayer, self.guard, self.placement.zeroed)
         self.events = Events(learn, self, self.placement, options.master_cbs, self.gradients.rewrites)
@@ -199,9 +201,12 @@ class Step:
         compiles, began = replica.compiles, time.time()
         try:
             with (
+                now.until_graph,
                 replayer.rewriting(averaging.rewrites(now)),
                 replayer.step(batch.tensors, batch.on_host, seed, training, kind),
             ):
+                now.until_graph.enter_context(self.heads.following())
+                now.until_graph.enter_context(replica.mesh.step() if replica.mesh else nullcontext())
                 try:
                     with now.watcher or nullcontext(), self.placement.mirrors.around_step(training):
                         yield now
@@ -268,7 +273,7 @@ class Step:
         now.graph_pending = self.replayer.before_backward = False
         self.until_loss.close()
         self.averaging.average_loss(now)
-        if self.tally and len(learn.yb) and getattr(learn, "pred", None) is not None:
+        if self.tally and len(learn.yb) and vars(learn).get("pred") is not None:
             now.metric_values = self.tally.graph_values()
         # A callback may add to the loss before the recorder has read it. The copy is made with none too, so that
         # adding a logger needs no compile.
@@ -276,6 +281,13 @@ class Step:
             now.spare_loss = loss, self._copy(loss)
         unread.let_go(learn, self.events, self.of_pass)
         self.replayer.run_graph()
+        now.until_graph.close()
+
+    def _before_graph(self) -> None:
+        "Let go of the tensors that only the library holds, which the graph would have to compute."
+        self.heads.end_graph(keeps_pred=bool(self.tally and "pred" in self.tally.wanted))
+        if (mesh := self.replica.mesh) and mesh.in_step:
+            self.replayer.call(mesh.end_graph, self.replica.device)
 
     # What the adapters of fastai's callbacks use
 
@@ -297,7 +309,7 @@ class Step:
         learn, now = self.learn, self.now
         xb, yb = self._host_batch() if self._has_host_batch() else (learn.xb, learn.yb)
         now.result.items = now.batch.items if items is None else items
-        pred, loss = getattr(learn, "pred", None), self._loss_to_keep()
+        pred, loss = vars(learn).get("pred"), self._loss_to_keep()
         self.tally.keep(now.result, xb=xb, yb=yb, pred=pred, loss=loss, values=now.metric_values)
         return now.result
 
@@ -329,12 +341,14 @@ class Step:
     def _trace(self, func: Function, args: Arguments, kwargs: Keywords) -> object:
         replica = self.replica
         if func in losses.CHECKED and len(args) > 1:
-            pred, yb = (trees.describe(getattr(self.learn, name, None)) for name in ("pred", "yb"))
+            pred, yb = (trees.describe(vars(self.learn).get(name)) for name in ("pred", "yb"))
             losses.check_loss(func, args[0], args[1], f" (the model gave {pred} for targets of {yb})")
         if func in BACKWARD and replica.cores > 1:
             self.gradients.note_unknown(args[:1])
         self._stops, calls = [], replica.calls
-        result = self.detector.run(func, args, kwargs, self._replacements.get(func))
+        instead = self.heads.instead(func, args, kwargs, self._replacements.get(func))
+        result = self.detector.run(func, args, kwargs, instead)
+        self.heads.see(func, args, kwargs, result)
         if replica.calls != calls:  # two layers of one shape are one graph to torch_xla, but have other gradients
             places = (self._places.get(id(t), -1) for t in trees.tensors((args, kwargs)))
             replica.calls = replica.calls and hash((replica.calls, *places))

@@ -62,7 +62,7 @@ def let_go(learn: Learner, events: Events, of_pass: PassState) -> None:
     "Call it just before the step's graph runs."
     for field in NAMES:
         with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
-            size = sum([t.nbytes for t in trees.tensors(getattr(learn, field, None))])
+            size = sum([t.nbytes for t in trees.tensors(vars(learn).get(field))])
         if size < LARGE:
             continue
         if (key := (field, *map(id, learn.cbs))) not in of_pass.is_read:

@@ -14,12 +14,20 @@ from math import prod
 
 # %% ../../nbs/util/splits.ipynb #42241fa2
 LEAST_OF_MATRIX, LEAST_OF_VECTOR = 2**8, 2**15  # entries. Gathering a smaller one costs more than it saves
+MOST_OF_THIN, THIN = 2**18, 16  # entries; and a thin matrix's short side, or how many times that its long side is
 TILE = 128
+
+
+def _is_small(shape: Sequence[int]) -> bool:
+    "A thin matrix, such as an adapter or a router, is a tiny part of its model, and not worth a gather."
+    if len(shape) == 2 and min(shape) <= max(THIN, max(shape) // THIN):
+        return prod(shape) < MOST_OF_THIN
+    return prod(shape) < (LEAST_OF_MATRIX if len(shape) > 1 else LEAST_OF_VECTOR)
 
 
 def split_axis(shape: Sequence[int], cores: int) -> int | None:
     "The axis along which `cores` share a weight, unless it is small: the longest of those with the least padding."
-    if prod(shape) < (LEAST_OF_MATRIX if len(shape) > 1 else LEAST_OF_VECTOR):
+    if _is_small(shape):
         return None
     return min(range(len(shape)), key=lambda axis: (-shape[axis] % cores / shape[axis], -shape[axis]))
 

@@ -109,8 +109,8 @@ def gpt2():
     return pretrained(hf.GPT2Config(vocab_size=WORDS, n_positions=8, n_embd=96, n_layer=1, n_head=2, **no_dropout))
 
 
-def mixtral(dtype=torch.float32):
-    sizes = dict(hidden_size=64, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
+def mixtral(dtype=torch.float32, width=64):
+    sizes = dict(hidden_size=width, intermediate_size=128, num_hidden_layers=1, num_attention_heads=2)
     return pretrained(hf.MixtralConfig(vocab_size=WORDS, num_key_value_heads=1, num_local_experts=4, **sizes), dtype)
 
 
@@ -224,6 +224,16 @@ def test_bfloat16(lm, adapters, weights):
     assert_replayed(learn, 6)
 
 
+@full
+def test_experts_with_biases_and_whole_weights():
+    def gpt_oss():
+        sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, head_dim=16)
+        experts = dict(num_local_experts=3, num_experts_per_tok=2, num_key_value_heads=1)
+        return pretrained(hf.GptOssConfig(vocab_size=WORDS, **sizes, **experts))
+
+    both(CORES, "fit", 1, make=partial(language_learner, lm=gpt_oss), options=dict(spmd=True))
+
+
 def test_a_mixture_of_experts():
     learn = both(CORES, "fit", 2, make=partial(language_learner, lm=mixtral), options=SHARD)
     assert_replayed(learn, 6)
@@ -231,19 +241,71 @@ def test_a_mixture_of_experts():
     seen.assert_split(steps=4)
 
 
-def test_no_core_holds_the_model_or_all_rows(programs):
-    learn = language_learner(CORES, partial(lora, layers=6, width=256), steps=1)
+def compiled_step(learn, programs):
+    "Train for an epoch. Returns the step's program on one core, and the bytes that it takes there."
     earlier = set(programs.iterdir())
     learn.xla_fit(1, cbs=Callback(before_validate=lambda cb: throw(CancelValidException)), **ON_CORES)
     new = sorted(set(programs.iterdir()) - earlier)
     texts = [path.read_text() for path in new if path.name.endswith("after_optimizations.txt")]
-    step = max(texts, key=len)
+    reports = [path.read_text() for path in new if path.name.endswith("memory-usage-report.txt")]
+    return max(texts, key=len), max(int(re.search(r"Total bytes(?: used)?: (\d+)", report)[1]) for report in reports)
+
+
+def gathered(step):
+    "The shape of each all-gather's result."
+    return [tuple(map(int, shape.split(","))) for shape in re.findall(r"= \w+\[([\d,]+)\]\S* all-gather\(", step)]
+
+
+def test_no_core_holds_the_model_or_all_rows(programs):
+    learn = language_learner(CORES, partial(lora, layers=6, width=256), steps=1)
+    step, memory = compiled_step(learn, programs)
     assert f"[{BS // CORES * LENGTH},{WORDS}]" in step  # a core's own logits
     of_all_rows = set(re.findall(rf"f32\[(?:{BS},{LENGTH}|{BS * LENGTH}),([\d,]+)\]", step))
     assert of_all_rows <= {str(256 // CORES)}  # each core looks up its own columns of the embedding
-    reports = [path.read_text() for path in new if path.name.endswith("memory-usage-report.txt")]
-    most = max(int(re.search(r"Total bytes(?: used)?: (\d+)", report)[1]) for report in reports)
-    assert most < 0.5 * sum(p.nbytes for p in learn.model.parameters())
+    assert memory < 0.5 * sum(p.nbytes for p in learn.model.parameters())
+    assert 6 * 7 <= len(gathered(step)) <= 6 * 14 + 4 and not any(8 in shape for shape in gathered(step))  # no adapter
+
+
+def test_a_weight_can_be_gathered_while_the_layer_before_runs():
+    def waits_for(learn):
+        "Which of four inputs each of four weights depends on."
+        replica = learn._xla_step.replica
+        inputs = replica.upload([torch.zeros(CORES, 20 + i) for i in range(4)])
+        with replica.mesh.step():
+            weights = [replica.mesh.meet(x, torch.ones(32, 32).to(x.device))[1] for x in inputs]
+        taken = [replica.graphs.graph_inputs([weight]) for weight in weights]
+        return [{t.shape[1] - 20 for t in each if t.shape[:1] == (CORES,)} for each in taken]
+
+    assert odd(CORES).xla_run(waits_for, **ON_CORES) == [{0}, {0}, {0, 1}, {1, 2}]
+
+
+def test_each_core_routes_its_own_tokens(programs):
+    step, _ = compiled_step(language_learner(CORES, partial(mixtral, width=96), steps=1), programs)
+    tokens = BS * LENGTH
+    assert not re.findall(
+        rf"f32\[(?:{tokens}|{tokens},2|{2 * tokens}|{CORES},{2 * tokens // CORES}),(?:96|128|256)\]", step
+    )
+    assert f"f32[8,{2 * tokens // CORES // 4},256]" in step  # a core's eight tiles
+
+
+def test_long_texts_and_a_large_vocabulary(programs):
+    from test_long_texts import BLOCK, LENGTH, WORDS
+
+    def make(cores):
+        sizes = dict(hidden_size=64, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4)
+        set_seed(0)
+        model = Logits(hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=WORDS, **sizes)))
+        nn.init.normal_(model.lm.lm_head.weight)
+        ids = torch.randint(WORDS, (CORES, LENGTH + 1))
+        dls = DataLoaders(*[DataLoader(TensorDataset(ids[:, :-1], ids[:, 1:]), bs=CORES // cores)] * 2)
+        return Learner(dls, model, CrossEntropyLossFlat(), opt_func=SGD, lr=0.1)
+
+    plain, learn = make(1), make(CORES)
+    plain.fit(1, cbs=Callback(before_validate=lambda cb: throw(CancelValidException)))
+    step, _ = compiled_step(learn, programs)
+    assert_same_weights(learn, plain)
+    largest = max(math.prod(map(int, shape.split(","))) for shape in re.findall(r"f32\[([\d,]+)\]", step))
+    assert largest == BLOCK  # of one core's logits
 
 
 def test_the_upload_sends_each_core_its_share_alone():
@@ -379,8 +441,6 @@ def test_bad_requests_are_refused_by_name():
     learn = odd(CORES)
     with pytest.raises(TypeError, match="`shard` is 'yes'"):
         learn.xla_fit(1, shard="yes")
-    with pytest.raises(NotImplementedError, match="no figure for `shard=True`"):
-        learn.xla_check(shard=True)
     learn.dls.train = DataLoader(list(learn.dls.train))
     with pytest.raises(TypeError, match="no batch size to multiply"):
         learn.xla_fit(1, **ON_CORES)
