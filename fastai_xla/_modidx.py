@@ -2876,8 +2876,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fastai_xla/patches/moves.py'),
                                           'fastai_xla.patches.moves._refuse_gradient': ( 'patches/moves.html#_refuse_gradient',
                                                                                          'fastai_xla/patches/moves.py'),
-                                          'fastai_xla.patches.moves.hook_moves': ( 'patches/moves.html#hook_moves',
-                                                                                   'fastai_xla/patches/moves.py'),
                                           'fastai_xla.patches.moves.set_data': ( 'patches/moves.html#set_data',
                                                                                  'fastai_xla/patches/moves.py'),
                                           'fastai_xla.patches.moves.swap_in': ( 'patches/moves.html#swap_in',

@@ -37,8 +37,9 @@ def restore_gru(learn: Learner) -> None:
     if not (module := sys.modules.get("torch_xla.experimental.gru")):
         return
     theirs = module.GRU
+    GRU._orig = GRU  # type: ignore[attr-defined]  # their class looks at `nn.GRU._orig` for a bidirectional layer
     if nn.GRU is theirs:
-        nn.GRU = GRU._orig = GRU  # type: ignore[misc, attr-defined]  # their class looks there for a bidirectional one
+        nn.GRU = GRU  # type: ignore[misc]
     for cls in theirs.__subclasses__():
         cls.__bases__ = tuple(GRU if base is theirs else base for base in cls.__bases__)
     for layer in Holdings(learn, stop=(DataLoaders, DataLoader)).instances(theirs):

@@ -56,10 +56,6 @@ def set_data(t: Tensor, value: Any) -> None:
         SET_DATA(t, value)
 
 # %% ../../nbs/patches/moves.ipynb #67207a7f
-def hook_moves() -> None:
-    table.apply()
-
-
 @table.patches("torch.nn:Module._apply", reason="Between XLA and the CPU, `model.to` would make new parameters.")
 def _keeping_parameters(convert: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(convert)

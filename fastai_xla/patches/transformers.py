@@ -77,7 +77,7 @@ def _false_on_xla(stock: property) -> property:
     return property(get, stock.fset)
 
 
-def prepare_transformers(model: nn.Module | None = None, replica: "Replica | None" = None) -> None:
+def prepare_transformers(model: nn.Module, replica: "Replica") -> None:
     """Let the Hugging Face models within `model` run on the device of `replica`, and save themselves from there.
 
     A constructor enters its class in a table of the outputs that it can be asked for. A worker unpickles its models, so
@@ -88,5 +88,5 @@ def prepare_transformers(model: nn.Module | None = None, replica: "Replica | Non
             str(cls): getattr(cls, "_can_record_outputs", None) for cls in with_subclasses(module.PreTrainedModel)
         }
         getattr(module, "_CAN_RECORD_REGISTRY", {}).update(outputs)
-    if model is not None and replica is not None and "transformers" in sys.modules:
+    if "transformers" in sys.modules:
         _replicas.update((m, replica) for m in model.modules() if hasattr(type(m), "save_pretrained"))
