@@ -11,6 +11,7 @@ os.environ["PJRT_DEVICE"] = "CPU"
 
 import graphs
 import images
+import jobs
 import loops
 import models
 import saving
@@ -77,7 +78,7 @@ def main():
             row(name, loop, *pace, *counts, f"{m['first']:.0f}", f"{m['peak']:.0f}")
     if not args.no_scaling:
         header("Figure", "Result")
-        for part in (scaling, sending, saving, images):
+        for part in (scaling, sending, saving, jobs, images):
             for cells in in_new_process(part.measure):
                 row(*cells)
     if not args.no_graphs:

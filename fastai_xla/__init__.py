@@ -86,7 +86,16 @@ Modules:
 - `fastai_xla.hf.parts`: A collator's dictionary goes in, and fastai sees logits, labels and a loss.
 - `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
 - `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
+- `fastai_xla.interpretation`: `xla_interpret`: fastai's `Interpretation`, with its passes over the data on the cores.
+- `fastai_xla.jobs.edits`: Bring what jobs write in the user's variables back to the notebook.
+- `fastai_xla.jobs.files`: Keep apart the files that several jobs write under one name.
+- `fastai_xla.jobs.learners`: Run the plain methods of any learner on the job's core.
+- `fastai_xla.jobs.results`: Pack what a job returns, and load it in the notebook.
+- `fastai_xla.jobs.schedule`: Give each free core the next job, and collect what comes back.
+- `fastai_xla.jobs.table`: One live table, with a row for each job.
+- `fastai_xla.jobs.worker`: Call the function on one item.
 - `fastai_xla.learner`: fastai's methods, on every core.
+- `fastai_xla.mapping`: `xla_map`: folds, seeds or a sweep, each on a core of its own.
 - `fastai_xla.objects.code`: Tell the user's code from installed code.
 - `fastai_xla.objects.contents`: The one definition of what an object holds.
 - `fastai_xla.objects.generators`: Read and set the state of a random generator, whichever library it is from.

@@ -37,6 +37,7 @@ from fastai_xla import calls, report
 from fastai_xla.backend.link import LocalLink
 from fastai_xla.data import sources
 from fastai_xla.install import check_install
+from fastai_xla.jobs.learners import InJob
 from fastai_xla.ops import replacing
 from fastai_xla.options import Options
 from fastai_xla.patches.settings import for_device
@@ -157,6 +158,9 @@ def to_xla(
     if isinstance(self, loop.OnXLA) and not isinstance(self, _InProcess):
         return self  # inside `xla_run`
     options = Options(num_cores, fast_images=fast_images, steps_per_epoch=steps_per_epoch, shard=shard)
+    if isinstance(self, InJob):
+        self._xla_core.set_options(self, options)
+        return self
     calls.xla_release()
     replica = _Runtime.start(num_cores, shard)
     if isinstance(self, _InProcess) and replace(_Runtime.options[self], num_cores=num_cores) != options:

@@ -32,6 +32,7 @@ from fastcore.basics import noop, patch
 
 from fastai_xla import calls, report
 from fastai_xla.data import sources
+from fastai_xla.jobs.learners import InJob
 from fastai_xla.options import Options, as_callbacks
 from fastai_xla.patches.gru import restore_gru
 from fastai_xla.patches.settings import no_inference_mode
@@ -86,6 +87,8 @@ def xla_run(
         raise TypeError(f"`fn` is a {type(fn).__name__}. Pass a function that takes the learner.")
     masters = as_callbacks(master_cbs, "master_cbs")
     options = Options(num_cores, masters, start_method, sync_bn, replay, fast_images, steps_per_epoch, shard, spmd)
+    if isinstance(self, InJob):
+        return self._xla_core.run(self, partial(fn, self, *args, **kwargs), options)
     hw = hardware.hardware()
     cores = hardware.resolve_cores(num_cores, hw)
     restore_gru(self)
@@ -108,7 +111,9 @@ def _on_cores(learn: Learner, name: str, given: inspect.BoundArguments, options:
 
 
 def _train(learn: Learner, name: str, given: inspect.BoundArguments, options: dict[str, Any]) -> Any:
-    if cores := hardware.resolve_cores(options.get("num_cores"), hardware.hardware()):
+    if not isinstance(learn, InJob) and (
+        cores := hardware.resolve_cores(options.get("num_cores"), hardware.hardware())
+    ):
         steps = Options(steps_per_epoch=options.get("steps_per_epoch")).steps_per_epoch
         if (options.get("shard") or options.get("spmd")) and cores > 1 and not sources.can_widen(learn.dls.train):
             sources.widen_stream(sources.source_of(learn.dls.train), cores)  # which refuses

@@ -68,7 +68,7 @@ class XLAResume(KeepingCallback):
             files.access.reserve(path)
             limit = math.inf if self.stop_after is None else self.stop_after
             run = group.runs[path] = Run(
-                self.learn, Settings(path, read_from, self.every, limit, self.strict, self.save_frozen)
+                self.learn, Settings(path, read_from, self.every, limit, self.strict, self.save_frozen), group.began
             )
         run.wd, run.report = group.wd, self._report
         self._report(run.stopped)

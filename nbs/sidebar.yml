@@ -6,6 +6,7 @@ website:
       - section: Tutorials
         contents:
           - tutorials/vision.ipynb
+          - tutorials/kaggle.ipynb
           - tutorials/tabular.ipynb
           - tutorials/text.ipynb
           - tutorials/transformers.ipynb
@@ -19,6 +20,7 @@ website:
           - guide/speed.md
           - guide/check.ipynb
           - guide/checkpoints.ipynb
+          - guide/map.ipynb
           - guide/sharding.md
           - guide/long_texts.md
           - guide/pod_slices.md

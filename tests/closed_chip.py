@@ -10,6 +10,8 @@ from pathlib import Path
 import process_layout
 from torch_xla._internal import pjrt
 
+from fastai_xla.workers import server
+
 ERRORS, LAUNCHER = "CHIP_ERRORS", "from closed_chip import main"
 
 
@@ -24,4 +26,5 @@ def main(*arguments):
     if lines := errors.read_text().splitlines():
         errors.write_text("\n".join(lines[1:]))
         os.environ["CHIP_ERROR"], pjrt.initialize_multiprocess = lines[0], open_chip
-    process_layout.main(*arguments)
+        pjrt.initialize_singleprocess = lambda: open_chip(1, 1)
+    (server if os.environ["CPU_NUM_DEVICES"] == "1" else process_layout).main(*arguments)

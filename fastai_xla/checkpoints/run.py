@@ -88,9 +88,10 @@ class Run:
     _how: Adjustments  # to go on from the checkpoint
     _order: Encoded  # as it was before the pass under way drew its own
 
-    def __init__(self, learn: Learner, settings: Settings) -> None:
+    def __init__(self, learn: Learner, settings: Settings, began: float | None) -> None:
         self.learn, self.settings, self.replica = learn, settings, learn._xla_step.replica
-        self.began = self._saved_at = time.monotonic()
+        self._saved_at = time.monotonic()
+        self.began = self._saved_at if began is None else began
         self.state, self.stopped = State(learn), False
         self.is_refused = False  # it then serves no further fit
         self.wd: object = None  # as given to the next fit

@@ -149,6 +149,15 @@ def worker_env(hw: Hardware, cores: int | None, spmd: bool = False) -> dict[str,
             changes["TPU_WORKER_HOSTNAMES"] = "localhost" if hw.exact else None
     return {name: value for name, value in {**os.environ, **changes}.items() if value is not None}
 
+
+def separate_cores(hw: Hardware, cores: int | None) -> list[dict[str, str]]:
+    "For each of up to `cores` workers that are to work alone, what it needs besides `worker_env(hw, 1)`."
+    if hw.kind == "CPU":
+        return [{} for _ in range(cores or 1)]
+    visible = os.environ.get("TPU_VISIBLE_CHIPS")
+    chips = visible.split(",") if visible else map(str, range(len(tpu_chips())))
+    return [{"TPU_VISIBLE_CHIPS": chip} for chip in chips][:cores]
+
 # %% ../../nbs/tpu/variables.ipynb #212af014
 def in_process_env(hw: Hardware, cores: int | None) -> Changes:
     "What must change in this process's environment, before XLA starts, for it to drive `cores` devices."

@@ -48,6 +48,7 @@ class FitGroup:
 
     is_open: bool = False
     fits_under_way: int = 0  # a callback may start a fit inside another
+    began: float | None = None  # the `time.monotonic()` from which `stop_after` counts, if not from the first fit
     wd: object = None  # as given to the latest fit
     keeper: Keeper | None = None  # of the innermost fit under way
     runs: dict[object, object] = field(default_factory=dict)  # what keepers pass on from one fit to the next

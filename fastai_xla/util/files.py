@@ -19,8 +19,12 @@ from typing import BinaryIO
 class Access:
     "How this process puts files in place and opens them. A job of `xla_map` has one that keeps jobs' files apart."
 
+    def to_write(self, path: Path) -> Path:
+        "The file to write in place of `path`."
+        return path
+
     def put(self, scratch: Path, path: Path) -> None:
-        scratch.replace(path)
+        scratch.replace(self.to_write(path))
 
     def open(self, path: Path) -> BinaryIO:
         return path.open("rb")

@@ -265,7 +265,7 @@ def main(address: str, notebook: int, folder: str, one_core: bool, start_method:
         pass
     except BaseException as error:
         traceback.print_exc(file=sys.__stderr__)
-        if os.environ.get("XLA_USE_SPMD"):  # the launcher opens the chips itself
+        if one_core or os.environ.get("XLA_USE_SPMD"):  # the launcher opens the chips itself
             connect(address)[0].send(("start failed", *describe(error)))
     connect(address)[0].send(("exits", {child.pid: child.exitcode for child in children}))
     threading.Event().wait()

@@ -80,3 +80,23 @@ def test_a_real_kernel(run_cell):
     assert len({m["content"]["transient"].get("display_id") for m in messages if "<b>" in str(m["content"])}) == 1
     seconds = [m["header"]["date"] for m in messages if m["msg_type"] == "clear_output"]
     assert seconds[0] < seconds[1]
+
+
+MAP = """
+def job(item):
+    plt.plot([0, 1])
+    plt.show()
+    learner().fit(2)
+
+xla_map(job, ["<i>a</i>", "b"]);
+"""
+
+
+@full
+def test_the_jobs_of_a_map_share_one_live_table(run_cell):
+    run_cell(SET_UP)
+    shown = [(m["msg_type"], m["content"]["data"]) for m in run_cell(MAP) if m["msg_type"].endswith("display_data")]
+    kinds, tables = zip(*((kind, data["text/html"]) for kind, data in shown if "text/html" in data), strict=True)
+    assert kinds[0] == "display_data" and set(kinds[1:]) == {"update_display_data"}
+    assert sum("image/png" in data for _, data in shown) == 2 and "waiting" in tables[0] and "<i>" not in tables[-1]
+    assert tables[-1].count(">done<") == 2 and all(name in tables[-1] for name in ("accuracy", "valid_loss", "items/s"))

@@ -49,6 +49,18 @@ def test_a_chip_that_stays_busy_is_an_error(cores, chip_errors, monkeypatch, sta
         learner(cores).xla_fit(1, num_cores=cores, start_method=start_method)
 
 
+@on(1)
+@full
+def test_a_job_waits_for_a_busy_chip_and_fails_with_the_last_core(cores, chip_errors):
+    chip_errors.write_text(BUSY)
+    assert xla_map(abs, [-1, -2]) == [1, 2]
+    xla_release()
+    chip_errors.write_text(BROKEN)
+    with pytest.raises(XLAMapError, match=f"^2 of 2 jobs .*\n.*A worker could not start: RuntimeError: {BROKEN}"):
+        xla_map(abs, [-1, -2])
+    assert not descendants()
+
+
 def test_the_orphans_of_a_crashed_worker_are_gone_once_it_is_stopped():
     "This one has left the process group too, so only its session tells whose it is."
     crash = "import os, time; os.fork() and os._exit(1); os.setpgid(0, 0); print(os.getpid()); main = time.sleep"
