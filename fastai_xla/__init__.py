@@ -165,8 +165,10 @@ Modules:
 - `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.
 - `fastai_xla.tpu.hardware`: What this machine has, and how many cores a run can use.
 - `fastai_xla.tpu.lowering`: Where torch_xla treats an operation differently on a TPU and on XLA:CPU.
+- `fastai_xla.tpu.peaks`: What one core of each TPU can do at most.
 - `fastai_xla.tpu.variables`: The environment that torch_xla needs to use the hardware.
 - `fastai_xla.train.agreement`: Keep every core's copy of the model the same.
+- `fastai_xla.train.arithmetic`: Count the floating-point operations of a step.
 - `fastai_xla.train.averaging`: Weigh each core's loss, so that the average of the gradients is the gradient of the global batch.
 - `fastai_xla.train.engine`: A process for each core, or one SPMD program on the global batch.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
@@ -180,6 +182,7 @@ Modules:
 - `fastai_xla.train.mirrors`: Keep a device tensor equal to the host memory that it shared before it moved.
 - `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
+- `fastai_xla.train.profile`: Record a few steps as a timeline, with fastai's events marked.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
 - `fastai_xla.train.state`: All that lasts for one step, and all that lasts for one pass, each as one object.
 - `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.

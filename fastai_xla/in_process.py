@@ -115,7 +115,7 @@ class _InProcess(loop.OnXLA):
             done.set()
             if not _Runtime.runs:
                 self._loaders.close()
-                replica.tick()
+                replica.end()
                 wall = time.perf_counter() - began
                 report.last_runs[self] = report.summarize(_Runtime.hw.name, replica.shards, [[replica.stats]], wall)
 

@@ -91,6 +91,15 @@ def _has_libtpu() -> bool:
     return bool(spec and spec.origin and (Path(spec.origin).parent / "lib/libtpu.so").is_file())
 
 
+def successor(found: Versions) -> list[str]:
+    "What to say on a machine that has TorchTPU, or a torch that is newer than any torch_xla."
+    if not (installed("torch_tpu") or _release(found["torch"])[:2] > max(SERIES)):
+        return []
+    last = ".".join(map(str, max(SERIES)))
+    text = f"torch_xla ends at torch {last}, and fastai_xla does not drive its successor, TorchTPU."
+    return [text, *["Remove that first, with `pip uninstall torch_tpu`."] * bool(installed("torch_tpu"))]
+
+
 def check_install(hw: Hardware) -> None:
     "Raise, with the command that mends it, unless the installed packages can run on `hw`."
     found = versions()
@@ -100,7 +109,7 @@ def check_install(hw: Hardware) -> None:
     if tpu and not _has_libtpu():
         wrong.append("This machine has a TPU, but its driver, libtpu, is not installed.")
     if wrong:
-        raise RuntimeError(" ".join([*wrong, _remedy(found, tpu)]))
+        raise RuntimeError(" ".join([*wrong, *successor(found), _remedy(found, tpu)]))
     if hw.kind == "TPU" and (path := os.environ.get("TPU_LIBRARY_PATH")) and not os.path.isfile(path):
         raise RuntimeError(f"TPU_LIBRARY_PATH is {path!r}, which is not a file. Point it at libtpu.so, or unset it.")
 
@@ -172,8 +181,11 @@ def _describe_hardware() -> str:
 # %% ../nbs/install.ipynb #2ded2d8d
 def xla_info() -> None:
     "Print versions, hardware, and anything that would stop a run. Does not start the XLA runtime."
-    rows = {"python": platform.python_version(), "fastai_xla": __version__, **versions()}
+    rows: dict[str, str | None] = {"python": platform.python_version(), "fastai_xla": __version__, **versions()}
     rows["hardware"] = _describe_hardware()
     for name, value in rows.items():
         print(f"{name:<12}{value or 'not installed'}")
-    print("\n".join(f"Problem: {problem}" for problem in problems()) or "No problems found.")
+    found = problems()
+    print("\n".join(f"Problem: {problem}" for problem in found) or "No problems found.")
+    if (note := successor(rows)) and not any(note[0] in problem for problem in found):
+        print("Note:", *note, _remedy(rows, bool(tpu_chips())))

@@ -1,6 +1,6 @@
 """Where the last run's time went, and what to change.
 
-Each replica keeps a `Stats`, and this module merges them into one `XLAReport`. A worker knows a line only by its file
+Merge the `Stats` that each replica keeps into one `XLAReport`. A worker knows a line only by its file
 and number, so its source is added here, where the notebook's cells are.
 
 The advice is for a TPU. What slows XLA:CPU alone goes under "Notes", and is never a thing to change."""
@@ -13,17 +13,21 @@ __all__ = ['XLAReport']
 # %% ../nbs/report.ipynb #067a850a
 import html
 import linecache
+import math
 import re
 import weakref
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from fastai.learner import Learner
 from fastcore.basics import patch
 
 from fastai_xla.tpu.hardware import CPU
 from fastai_xla.tpu.lowering import cpu_only_note, falls_back_on_tpu
-from fastai_xla.util.stats import ADVICE, Compile, Stats
+from fastai_xla.tpu.peaks import peak_of
+from fastai_xla.util.memory import size
+from fastai_xla.util.stats import ADVICE, MANY_COMPILES, OTHER, Compile, Stats, Weights
 
 # %% ../nbs/report.ipynb #998fa3fa
 class Table:
@@ -60,6 +64,11 @@ PARTS = {  # the label, the phase and the colour of each part of the time
     "saving": ("saving", "#56b4e9"),
 }
 
+
+def _flops(count: float) -> str:
+    power = min(int(math.log10(max(count, 1))) // 3, 5)
+    return f"{count / 1000**power:.3g} {' kMGTP'[power].strip()}FLOP"
+
 # %% ../nbs/report.ipynb #3cb81a87
 @dataclass(frozen=True, repr=False)
 class XLAReport(Table):
@@ -79,6 +88,29 @@ class XLAReport(Table):
     advice: list[str]  # What to change, the most useful first
     notes: list[str] = field(default_factory=list)  # Whatever else took a slower path, and why
     engine: str = ""  # How several cores worked together, and why
+    flops_per_step: float = 0  # Of products and convolutions, on all cores: in training, or else in validation
+    flops_per_second: float = 0  # Over the same time as `items_per_second`
+    share_of_peak: float | None = None  # That rate over the published peak of the TPU's cores
+    peak_memory: int | None = None  # The most bytes that a TPU's core has held since its worker started
+    memory_capacity: int | None = None  # The bytes that it can hold
+
+    def _arithmetic(self) -> list[str]:
+        share = "" if self.share_of_peak is None else f", {self.share_of_peak:.1%} of the published peak"
+        line = f"{_flops(self.flops_per_step)} a step, {_flops(self.flops_per_second)} a second{share}"
+        return [line] * bool(self.flops_per_step)
+
+    def _memory(self) -> list[str]:
+        if self.memory_capacity is None:
+            return []
+        if self.peak_memory is None:
+            return [f"{size(self.memory_capacity)} a core. torch_xla gives no peak under SPMD, but `xla_check` does"]
+        return [f"at most {size(self.peak_memory)} of a core's {size(self.memory_capacity)}"]
+
+    def _compiles(self) -> list[str]:
+        others = Counter(c.cause for c in self.compiles if c.phase == OTHER)
+        steps = [f"{c.phase} step {c.step}: {c.cause}" for c in self.compiles if c.phase != OTHER]
+        more = [f"and {len(steps) - 8} more steps"] * (len(steps) > 8)
+        return steps[:8] + more + [f"{count} in {place}" for place, count in others.most_common()] or ["none"]
 
     def _rows(self) -> list[tuple[str, list[str]]]:
         total = sum(self.seconds.values()) or 1
@@ -86,17 +118,18 @@ class XLAReport(Table):
             f"{n:,.0f}" if n >= 10 else f"{n:.2g}" for n in (self.items_per_second, self.items_per_second_free_data)
         )
         speed = f"{now} items a second ({free} with free data)"
-        compiles = [f"{c.phase} step {c.step}: {c.cause}" for c in self.compiles]
         return [
             ("Device", [f"{self.device}, {self.cores} core{'s' * (self.cores > 1)}"]),
             ("Engine", [self.engine] * bool(self.engine)),
             ("Speed", [speed]),
+            ("Arithmetic", self._arithmetic()),
+            ("Memory", self._memory()),
             ("Time", [f"{part}: {s:.1f} s ({s / total:.0%})" for part, s in self.seconds.items()]),
             (
                 "Replay",
                 [f"{self.replayed} of {self.steps} steps", *(f"traced because {r}" for r in self.traced_because)],
             ),
-            ("Compiles", compiles[:8] + [f"and {len(compiles) - 8} more"] * (len(compiles) > 8) or ["none"]),
+            ("Compiles", self._compiles()),
             ("CPU fallbacks", self.fallbacks or ["none"]),
             ("Blocking reads", self.reads or ["none"]),
             ("Notes", self.notes),
@@ -134,14 +167,59 @@ def split_fallbacks(fallbacks: list[str]) -> tuple[list[str], list[str]]:
     return _merged([filter(falls_back_on_tpu, fallbacks)]), list(dict.fromkeys(notes))
 
 
-def _advice(seconds: dict[str, float], stats: list[Stats], traced_because: list[str]) -> list[str]:
+def _fallbacks(stats: list[Stats]) -> list[str]:
+    "Those of the steps with their lines, and then the others with the code that they were in."
+    found = [text for s in stats for text in s.fallbacks]
+    others = {op: place for s in reversed(stats) for op, place in s.other_fallbacks.items()}
+    return found + [f"`{op}` in {place}" for op, place in others.items() if not any(f"`{op}`" in f for f in found)]
+
+
+def _compiles(processes: list[list[Stats]]) -> list[Compile]:
+    "Processes compile the same graphs each for itself, and the threads of one share them out."
+    by_process = [[c for s in process for c in s.compiles] for process in processes]
+    steps = {(c.phase, c.step): c for each in reversed(by_process) for c in reversed(each) if c.phase != OTHER}
+    most = max(by_process, key=len)
+    others = [replace(c, phase=OTHER) for c in most if c.phase == OTHER or steps[c.phase, c.step] != c]
+    return [steps[key] for key in sorted(steps)] + others
+
+# %% ../nbs/report.ipynb #323e2793
+LOW_SHARE = 0.2  # of the peak
+
+
+def _for_the_chip(report: XLAReport, weights: Weights) -> Iterator[str]:
+    "What would make the device's own part of a step faster."
+    share, used, capacity = report.share_of_peak, report.peak_memory, report.memory_capacity
+    if share is None or capacity is None:
+        return
+    if weights.sharded and weights.nbytes < capacity / 2:
+        yield (
+            f"The weights, gradients and optimizer state take {size(weights.nbytes)}, and a core has {size(capacity)}. "
+            "Leave out `shard=True`, which gathers each layer's weights at every step."
+        )
+    if weights.in_float32:
+        yield "The step computes in float32. Call `learn.to_bf16()`, which halves the bytes of most activations."
+    if share < LOW_SHARE and (used or weights.nbytes / (report.cores if weights.sharded else 1)) < capacity / 2:
+        yield (
+            f"The cores reach {share:.1%} of their peak, and memory seems to be free. Try twice the `bs`: "
+            "`learn.xla_check()` says whether that fits."
+        )
+
+
+def _advice(report: XLAReport, stats: list[Stats]) -> list[str]:
+    "Each piece is ranked by the seconds that it could save."
+    seconds, traced_because = report.seconds, list(filter(falls_back_on_tpu, report.traced_because))
     findings = {kind: text for s in stats for kind, text in s.findings.items() if falls_back_on_tpu(text)}
     total, stepping = sum(seconds.values()) or 1, seconds["tracing"] + seconds["device"]
+    if "data" in findings or seconds["waiting for data"] > max(stepping, 1):
+        findings["data"] = ADVICE["data"].format(f"{seconds['waiting for data'] / total:.0%}")  # as the table has it
+    for place, count in Counter(c.cause for c in report.compiles if c.phase == OTHER).most_common(1):
+        if count >= MANY_COMPILES and "recompiles" not in findings:
+            findings["recompiles"] = ADVICE["other compiles"].format(f"The code in {place}")
     costs = {"recompiles": seconds["compiling"], "large": seconds["compiling"], "data": seconds["waiting for data"]}
     costs["hosts"] = total  # it changes the results
     ranked = [(costs.get(kind, stepping), text) for kind, text in findings.items()]
-    if "data" not in findings and seconds["waiting for data"] > max(stepping, 1):
-        ranked.append((costs["data"], ADVICE["data"].format(f"{costs['data'] / (costs['data'] + stepping):.0%}")))
+    if weights := stats[0].weights:
+        ranked += [(seconds["device"] / 2, text) for text in _for_the_chip(report, weights)]
     if traced_because and seconds["tracing"] > seconds["device"]:
         ranked.append((seconds["tracing"] / 2, f"Steps are traced, not replayed, because {traced_because[0]}."))
     if (once := seconds["start-up"] + seconds["compiling"]) > total / 2 and "recompiles" not in findings:
@@ -154,7 +232,7 @@ def _advice(seconds: dict[str, float], stats: list[Stats], traced_because: list[
         )
     return [text for _, text in sorted(ranked, key=lambda pair: -pair[0])]
 
-
+# %% ../nbs/report.ipynb #99d63ed8
 def summarize(device: str, cores: int, processes: list[list[Stats]], wall: float) -> XLAReport:
     "The report of a call that took `wall` seconds, from its replicas' records, grouped by process."
     stats, first = [s for process in processes for s in process], processes[0][0]
@@ -169,11 +247,13 @@ def summarize(device: str, cores: int, processes: list[list[Stats]], wall: float
         seconds["other cores"] -= moved
     running = sum(seconds.values()) - seconds["compiling"]
     seconds["start-up"] = max(wall - sum(seconds.values()), 0)
-    items = sum(s.items for s in stats) * cores / len(stats) if processes[1:] or len(stats) > 1 else first.items
-    compiles = {(c.phase, c.step): c for s in reversed(stats) for c in s.compiles}
-    traced_because, found = _merged(s.traced_because for s in stats), [text for s in stats for text in s.fallbacks]
+    hosts = cores / len(stats) if len(stats) > 1 else 1  # each reports on its own cores
+    items, found = hosts * sum(s.items for s in stats), _fallbacks(stats)
     fallbacks, cpu_only = split_fallbacks(found) if device == CPU.name else (_merged([found]), [])
-    return XLAReport(
+    phase, peak = "training" if first.steps["training"] else "validation", peak_of(device)
+    rate = hosts * sum(sum(s.flops.values()) for s in stats) / max(running, 1e-9)
+    used, capacity = max((s.memory for s in stats if s.memory), default=(None, peak and int(peak.memory)))
+    report = XLAReport(
         device,
         cores,
         sum(first.steps.values()),
@@ -181,18 +261,23 @@ def summarize(device: str, cores: int, processes: list[list[Stats]], wall: float
         items / max(running, 1e-9),
         items / max(running - seconds["waiting for data"], 1e-9),
         seconds,
-        [compiles[key] for key in sorted(compiles)],
+        _compiles(processes),
         fallbacks,
         _merged(s.reads for s in stats),
-        traced_because,
-        _advice(seconds, stats, list(filter(falls_back_on_tpu, traced_because))),
-        _merged(s.notes for s in stats) + cpu_only,
+        _merged(s.traced_because for s in stats),
+        advice=[],
+        notes=_merged(s.notes for s in stats) + cpu_only,
+        flops_per_step=hosts * sum(s.flops[phase] for s in stats) / max(first.steps[phase], 1),
+        flops_per_second=rate,
+        share_of_peak=rate / (cores * peak.flops) if peak and rate else None,
+        peak_memory=used,
+        memory_capacity=capacity,
     )
+    return replace(report, advice=_advice(report, stats))
 
 
-last_runs: "weakref.WeakKeyDictionary[Learner, XLAReport]" = (
-    weakref.WeakKeyDictionary()
-)  # not on the learner: it is exported
+# Not on the learner, which may be exported.
+last_runs: "weakref.WeakKeyDictionary[Learner, XLAReport]" = weakref.WeakKeyDictionary()
 
 # %% ../nbs/report.ipynb #596860d8
 @patch

@@ -23,24 +23,54 @@ from fastai_xla.backend.lockstep import Turns
 from fastai_xla.util.stats import Stats
 
 # %% ../../nbs/backend/clock.ipynb #9085685f
+CALL = "the call, outside its passes and callbacks"
+
+
 class Clock:
     "The part of a `Replica` that keeps its `stats`. Replicas that are threads of one process have `turns`."
 
     def __init__(self, link: Link, turns: Turns | None = None) -> None:
         self.link, self.turns, self._phase = link, turns, "tracing"
         self.compiles = self._others_fetches = 0
-        self.stats, self._since = Stats(link.notify), time.perf_counter()
+        self.place = CALL  # whose code is running, for the record of compiles and fallbacks
+        self._start_record()
 
     def begin(self) -> None:
         "Start a new record."
+        self.tick()
+        self._start_record()
+
+    def _start_record(self) -> None:
         self.stats, self._since = Stats(self.link.notify), time.perf_counter()
+        self._fallbacks = self.fallbacks()
+
+    def end(self) -> None:
+        "Bring the record up to date."
+        self.tick()
+        before, self._fallbacks = self._fallbacks, self.fallbacks()
+        for op, count in self._fallbacks.items():
+            if count > before.get(op, 0) and "_local_scalar" not in op:
+                self.stats.other_fallbacks.setdefault(op, self.place)
+
+    @contextmanager
+    def running(self, place: str) -> Iterator[None]:
+        "Book the block's compiles and fallbacks to `place`."
+        self.end()
+        outer, self.place = self.place, place
+        try:
+            yield
+        finally:
+            self.end()
+            self.place = outer
 
     def tick(self, claim: bool = True) -> None:
         "Book the time since the last tick to the present phase."
         now, seconds = time.perf_counter(), self.stats.seconds
         count, compiling = Compiles.claim() if claim else (0, 0.0)
         compiling = min(compiling, now - self._since)
-        self.compiles += count
+        if count:
+            self.compiles += count
+            self.stats.compiled(count, self.place)
         seconds["compiling"] += compiling
         seconds["tracing" if self._phase == "dispatching" else self._phase] += now - self._since - compiling
         self._since = now

@@ -21,6 +21,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch_xla
+import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla.distributed.parallel_loader import MpDeviceLoader
@@ -63,6 +64,12 @@ class Device(Clock):
     def begin(self) -> None:
         self.wiring.forget()
         super().begin()
+
+    def end(self) -> None:
+        super().end()
+        if not (self.in_host_memory or is_spmd()):  # torch_xla has no figure for those
+            memory = xm.get_memory_info(self.device)
+            self.stats.memory = memory["peak_bytes_used"], memory["bytes_limit"]
 
     def split_weights(self, shard: bool) -> None:
         "Say whether the cores are to share the weights that are uploaded from now on, or each to have a copy."

@@ -169,7 +169,7 @@ class Loaders:
                 with seeds.aside(), self.replica.phase("data"), self._loading_here():
                     loaded: Iterable[Any] = list(load_here(plan.source, plan.jobs))
             else:
-                loaded = stack.enter_context(self._feed(plan.source)).load(plan.jobs)
+                loaded = stack.enter_context(self._feed(plan.source, len(plan.jobs))).load(plan.jobs)
             yield _counted(stack.enter_context(moved(loaded, plan.padder, self.replica)), len(plan.jobs))
 
     def _report_costs(self, costs: Costs) -> None:
@@ -184,14 +184,15 @@ class Loaders:
             notes[f"{label}. It takes {1e3 * seconds / items:.2f} ms of CPU for each image."] = None
 
     @contextmanager
-    def _feed(self, source: Source) -> Iterator[Feed]:
+    def _feed(self, source: Source, batches: int) -> Iterator[Feed]:
+        count = process_count(source, self.replica.local_cores, batches, self.replica.shards)
         feed = next((f for f in self._feeds if f.source.dl is source.dl and type(f.source) is type(source)), None)
         if feed:
             self._feeds.remove(feed)
-            if not feed.is_current():
+            if not feed.is_current() or len(feed.workers) < count:
                 feed.close()
                 feed = None
-        feed = feed or Feed(source, process_count(source, self.replica.local_cores))
+        feed = feed or Feed(source, count)
         feed.source = source
         try:
             yield feed

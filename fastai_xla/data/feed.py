@@ -57,12 +57,16 @@ from fastai_xla.util.processes import ending
 FASTAIS_MOST = 16  # loader processes, unless told otherwise
 
 
-def process_count(source: Source, local_cores: int) -> int:
-    "How many loader processes one of a host's `local_cores` may have for `source`."
+def process_count(source: Source, local_cores: int, batches: int | None = None, shards: int = 1) -> int:
+    """How many loader processes one of a host's `local_cores` may have for `source`.
+
+    If the number of `batches` is known, each process gets at least two cores' batches. One batch serves `shards` cores.
+    """
     share, asked = joblib.cpu_count() // local_cores, source.workers()  # joblib heeds affinity and the cgroup's quota
+    wanted = asked * shards
     if asked == FASTAIS_MOST and has_images(source.dl):
-        asked = max(asked, share - 1)  # one CPU is the core's own
-    return max(min(asked, share), 1)
+        wanted = max(wanted, share - 1)  # one CPU is the core's own
+    return max(min(wanted, share, *(() if batches is None else (batches, batches * shards // 2))), 1)
 
 # %% ../../nbs/data/feed.ipynb #f86b380a
 @functools.lru_cache(maxsize=64)

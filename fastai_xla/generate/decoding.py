@@ -26,7 +26,6 @@ from fastai_xla.generate.choice import Rule, State
 from fastai_xla.generate.programs import Program, upload_rows
 from fastai_xla.generate.request import Model, Request
 from fastai_xla.generate.sharing import Sharing, round_up
-from fastai_xla.util.stats import Compile
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -89,7 +88,7 @@ class _Decoder:
         (answer,) = replica.download([state["answer"]])
         if replica.compiles != compiles:
             cause = f"{len(rows)} prompts of up to {width} tokens, and up to {self.room} new ones"
-            stats.compiles.append(Compile(PHASE, stats.steps[PHASE], cause))
+            stats.name_compile(PHASE, cause)
         stats.steps[PHASE] += count
         stats.replayed += count
         return F.pad(answer[:, :count], (0, most - count), value=self.request.pad)

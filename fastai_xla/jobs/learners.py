@@ -163,6 +163,6 @@ class JobCore:
             type(learn)._xla_core, group = self, learn._xla_call
             group.is_open, group.began = True, self._began
             yield
-        replica.tick()
+        replica.end()
         seconds = time.monotonic() - self._job_began
         report.last_runs[learn] = report.summarize(self._device, 1, [[replica.stats]], seconds)

@@ -24,6 +24,8 @@ __all__ = []
 import os
 import re
 
+import joblib  # type: ignore[import-untyped]
+
 from fastai_xla.tpu.hardware import Hardware, parse_addresses, parse_volume, tpu_chips
 
 # %% ../../nbs/tpu/variables.ipynb #be5c50c6
@@ -70,10 +72,20 @@ def _all_chips(hw: Hardware) -> Changes:
     return {"PJRT_DEVICE": "TPU", "TPU_VISIBLE_CHIPS": None}
 
 
+THREAD_POOLS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "XLA_THREAD_POOL_SIZE")
+
+
+def thread_pools(workers: int) -> dict[str, str]:
+    "Each library would size its pool for the whole host, in every one of the host's `workers`."
+    share = max(joblib.cpu_count() // workers, 2)  # a process of a TPU v2 or v3 drives two cores
+    presets = {name: os.environ.get(name, "") for name in THREAD_POOLS}
+    return {name: str(min(int(preset), share) if preset.isdecimal() else share) for name, preset in presets.items()}
+
+
 def _process_per_chip(hw: Hardware) -> Changes:
     "Clear the way for `xmp.spawn` to give each process its own chip, port and task number."
     env = os.environ
-    changes = _all_chips(hw) | {"CLOUD_TPU_TASK_ID": None, "TPU_PROCESS_PORT": None}
+    changes = _all_chips(hw) | thread_pools(hw.local_cores) | {"CLOUD_TPU_TASK_ID": None, "TPU_PROCESS_PORT": None}
     if env.get("TPU_PROCESS_ADDRESSES") == "local":
         changes["TPU_PROCESS_ADDRESSES"] = None
     if env.get("TPU_SKIP_MDS_QUERY") and "TPU_WORKER_ID" not in env:
@@ -155,8 +167,8 @@ def separate_cores(hw: Hardware, cores: int | None) -> list[dict[str, str]]:
     if hw.kind == "CPU":
         return [{} for _ in range(cores or 1)]
     visible = os.environ.get("TPU_VISIBLE_CHIPS")
-    chips = visible.split(",") if visible else map(str, range(len(tpu_chips())))
-    return [{"TPU_VISIBLE_CHIPS": chip} for chip in chips][:cores]
+    chips = (visible.split(",") if visible else [*map(str, range(len(tpu_chips())))])[:cores]
+    return [{"TPU_VISIBLE_CHIPS": chip, **thread_pools(len(chips))} for chip in chips]
 
 # %% ../../nbs/tpu/variables.ipynb #212af014
 def in_process_env(hw: Hardware, cores: int | None) -> Changes:

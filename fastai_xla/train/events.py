@@ -184,7 +184,7 @@ class Events:
         if self.replica.cores > 1:  # a layer that it resets must get the same weights on every core
             place = [cb is handler.cb for cb in self.learn.cbs].index(True) if handler.cb in self.learn.cbs else -1
             self.replica.seed(seeds.derived(handler.name, place, getattr(self.learn, "train_iter", 0)))
-        with on_device(self.replica, self.before_calls):
+        with on_device(self.replica, self.before_calls), self.replica.running(f"`{handler.name}`"):
             yield
 
     def _run_alone(self, handler: Handler) -> None:

@@ -39,6 +39,8 @@ from fastai_xla.train import lengths
 from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
 from fastai_xla.train.keeping import Keeper
+from fastai_xla.train.profile import Recording
+from fastai_xla.train.shares import weights_of
 from fastai_xla.train.step import Step, own_method
 from fastai_xla.util import seeds
 
@@ -74,6 +76,7 @@ class Pass:
         self.step, self.loaders, self.keeper = step, loaders, keeper
         self.first = 0  # the step to begin with
         self.learn, self.replica, self.training = step.learn, step.replica, bool(step.learn.training)
+        self.phase, self.recording = "training" if self.training else "validation", Recording(self.learn, self.replica)
         self._stop: tuple[int, int] | None = None  # the validation step that was cancelled here, and how strongly
 
     def run(self) -> None:
@@ -82,6 +85,8 @@ class Pass:
             stack.enter_context(for_device())
             stack.enter_context(step.replayer.aside())
             stack.enter_context(step.new_pass())
+            stack.enter_context(self.replica.running(f"a {self.phase} pass, beside the steps' own graphs"))
+            stack.callback(self.recording.close)
             self.first = self.keeper.before_plan() if self.keeper else 0
             step.prepare()
             self.replica.stats.traced_because.update(dict.fromkeys(step.of_pass.reasons_to_trace))
@@ -190,16 +195,20 @@ class Pass:
         return max(count for _, count in by_core)
 
     def take(self, i: int, batch: Batch, loaded: object = None) -> None:
-        stats = self.replica.stats
+        stats, recording = self.replica.stats, self.recording
         try:
-            with nullcontext() if self.training else self.replica.alone():
-                self.step.take(i, batch, self.seeds.getrandbits(62), loaded)
+            with (
+                nullcontext() if self.training else self.replica.alone(),
+                recording.step(stats.steps[self.phase]) if recording.asked else nullcontext() as fire,
+            ):
+                self.step.take(i, batch, self.seeds.getrandbits(62), loaded, fire)
         except CANCELS as cancel:
             if self.training:
                 raise
             self._stop = i, strength(cancel)
         finally:
-            stats.steps["training" if self.training else "validation"] += 1
+            stats.steps[self.phase] += 1
+            stats.flops[self.phase] += self.step.of_pass.arithmetic.by_shapes.get(batch.shapes, 0) * self.counts_items
             stats.items += batch.items * self.counts_items
         if self.tally.is_large():
             self.tally.flush()
@@ -209,6 +218,8 @@ class Pass:
         self.tally.finish(self.until)
         end_pass(self.learn.model, self.replica, self.step.guard, self.training)
         self.replica.sync()
+        if self.training:
+            self.replica.stats.weights = weights_of(self.learn, bool(self.replica.weights_mesh))
 
 
 class Share:

@@ -25,6 +25,7 @@ from fastai_xla.adapters import optimizers
 from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
 from fastai_xla.data.sources import batch_size
 from fastai_xla.util import memory, splits, trees
+from fastai_xla.util.stats import Weights
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -50,6 +51,19 @@ class Loading(TorchFunctionMode):
         return func(*args, **kwargs)
 
 # %% ../../nbs/train/shares.ipynb #2114ffe5
+def _mostly_float32(weights: list[torch.nn.Parameter]) -> bool:
+    return sum(p.nbytes for p in weights if p.dtype == torch.float32) * 2 > sum(p.nbytes for p in weights)
+
+
+def weights_of(learn: Learner, sharded: bool) -> Weights:
+    "What the report's advice needs to know of them."
+    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        weights = list(learn.model.parameters())
+        state = optimizers.state_tensors(learn.opt) if learn.opt else []
+        nbytes = sum(t.nbytes for t in (*weights, *(p for p in weights if p.requires_grad), *state))
+        return Weights(nbytes, _mostly_float32(weights) and not hasattr(learn, "mixed_precision"), sharded)
+
+
 def _advice(learn: Learner, cores: int) -> str:
     def held(tensors: Iterable[Tensor]) -> str:
         return memory.size(sum(splits.share(t.shape, cores) * t.element_size() for t in tensors))
@@ -58,7 +72,7 @@ def _advice(learn: Learner, cores: int) -> str:
     trained = [p for p in weights if p.requires_grad]
     state = optimizers.state_tensors(learn.opt) if learn.opt else []
     total = sum(p.nbytes for p in weights)
-    in_float32 = sum(p.nbytes for p in weights if p.dtype == torch.float32) * 2 > total
+    in_float32 = _mostly_float32(weights)
     remedies = {
         "turn on gradient checkpointing": not any(
             getattr(m, "gradient_checkpointing", None) or getattr(m, "grad_checkpointing", None)

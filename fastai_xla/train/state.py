@@ -19,6 +19,7 @@ from torch import Tensor
 from fastai_xla.adapters.metrics import StepResult, Tally
 from fastai_xla.analysis.watcher import Watcher
 from fastai_xla.data.transfer import Batch
+from fastai_xla.train.arithmetic import Arithmetic
 
 # %% ../../nbs/train/state.ipynb #e3bd7f4e
 @dataclass(slots=True)
@@ -44,5 +45,6 @@ class PassState:
     syncs_bn: bool = False  # the model has BatchNorm, whose statistics the cores share
     is_watched: bool = False
     tally: Tally | None = None
+    arithmetic: Arithmetic = field(default_factory=Arithmetic)
     keeps_host_batch: bool = False  # no callback changes the batch, so the host's copy is the one to keep
     is_read: dict[tuple[object, ...], bool] = field(default_factory=dict)  # what `unread` has found out

@@ -48,6 +48,7 @@ from fastai_xla.train.gradients import Gradients
 from fastai_xla.train.handlers import names_weights
 from fastai_xla.train.heads import Heads
 from fastai_xla.train.placement import Placement
+from fastai_xla.train.profile import Fire
 from fastai_xla.train.state import PassState, StepState
 from fastai_xla.util import trees
 
@@ -97,9 +98,9 @@ class Step:
         self._stops: list[str] = []  # the reads and fallbacks of the call being traced
         self._seen: Counter[str] = Counter()
 
-    def take(self, i: int, batch: Batch, seed: int, loaded: object = None) -> None:
-        "Take step `i` on `batch`, or on what other code has `loaded` of it."
-        learn, fire = self.learn, self.learn._call_one
+    def take(self, i: int, batch: Batch, seed: int, loaded: object = None, fire: Fire | None = None) -> None:
+        "Take step `i` on `batch`, or on what other code has `loaded` of it. `fire` stands for the learner's events."
+        learn, fire = self.learn, fire or self.learn._call_one
         with self._under_way(i, batch, seed) as now:
             # Load
             b = batch.on_device(self._shows_subclasses()) if loaded is None else loaded
@@ -208,7 +209,11 @@ class Step:
                 now.until_graph.enter_context(self.heads.following())
                 now.until_graph.enter_context(replica.mesh.step() if replica.mesh else nullcontext())
                 try:
-                    with now.watcher or nullcontext(), self.placement.mirrors.around_step(training):
+                    with (
+                        now.watcher or nullcontext(),
+                        self.placement.mirrors.around_step(training),
+                        self.of_pass.arithmetic.counting(batch.shapes, training),
+                    ):
                         yield now
                 except CANCELS as cancel:
                     self.check_agreed(cancel)

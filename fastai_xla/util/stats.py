@@ -1,5 +1,7 @@
 """What a replica records about a run, and the warnings that follow from it.
 
+Hold what one replica records about a run: its time, its steps, its compiles and what it found to be slow.
+
 Each finding has one text, with its cause and its remedy. It is shown once as a warning while the run goes on, and
 again as advice in `xla_report`."""
 
@@ -18,6 +20,8 @@ ADVICE = {
     "recompiles": "The step keeps recompiling: {}. Give batches one shape, or a few: resize them, or pad them, as a "
     "Hugging Face collator does with `pad_to_multiple_of=64`. Keep Python values that change from step to step out of "
     "shapes and control flow.",
+    "other compiles": "{} keeps compiling. Each new shape, and each new chain of calls before a value is read, is a "
+    "new graph: keep the shapes fixed, or move the tensors to the CPU first with `.cpu()`.",
     "fallback": "XLA cannot run {}, so every step stops to run it on the CPU. Replace it with operations whose "
     "output shape is fixed (`torch.where` for a mask), or move it into the loader.",
     "read": "Every step waits for the device to read a value: {}. Keep the value as a tensor, or read it once an "
@@ -31,16 +35,26 @@ ADVICE = {
     "hosts": "The hosts' datasets differ: they gave {}. Items will be repeated or missed, and validation items may "
     "be trained on. Give the splitter a `seed`, and sort the list of files.",
 }
+OTHER = "other"
 MANY_COMPILES, LARGE_GRAPH = 10, 50_000  # padding to a few lengths makes at most 8 graphs
 
 
 @dataclass(frozen=True)
 class Compile:
-    "One step that had to be compiled."
+    "One graph that had to be compiled."
 
-    phase: str  # "training" or "validation"
+    phase: str  # "training", "validation" or "generation" for a step's own graph, and else `OTHER`
     step: int  # counted from the start of the run, within `phase`
     cause: str
+
+
+@dataclass(frozen=True)
+class Weights:
+    "How a learner holds its weights."
+
+    nbytes: int  # of a whole copy, with the gradients and the optimizer's state
+    in_float32: bool  # and computes in float32 too
+    sharded: bool
 
 
 @dataclass
@@ -52,11 +66,15 @@ class Stats:
     steps: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     replayed: int = 0
     items: int = 0
+    flops: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by phase, as `steps` is
+    weights: Weights | None = None
+    memory: tuple[int, int] | None = None  # the core's peak and its capacity, in bytes
     compiles: list[Compile] = field(default_factory=list)
     fallbacks: dict[str, None] = field(default_factory=dict)  # an ordered set, like the next three
     reads: dict[str, None] = field(default_factory=dict)
     traced_because: dict[str, None] = field(default_factory=dict)
     notes: dict[str, None] = field(default_factory=dict)  # whatever else took a slower path, and why
+    other_fallbacks: dict[str, str] = field(default_factory=dict)  # all that were counted, and in what code
     findings: dict[str, str] = field(default_factory=dict)
     _shapes: defaultdict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
 
@@ -66,6 +84,14 @@ class Stats:
             self.findings[kind] = ADVICE[kind].format(detail)
             if self.warn:
                 self.warn(kind, self.findings[kind])
+
+    def compiled(self, count: int, place: str) -> None:
+        "Account for `count` compiles by the code in `place`. A step may `name_compile` its own afterwards."
+        self.compiles += [Compile(OTHER, self.steps["training"], place)] * count
+
+    def name_compile(self, phase: str, cause: str) -> None:
+        "Say that the latest compile was that of the present step of `phase`."
+        self.compiles[-1] = Compile(phase, self.steps[phase], cause)
 
     def traced(self, phase: str, shapes: str, compiled: bool, graph_size: int, last: bool = False) -> None:
         "Account for a traced step on a batch of `shapes`; the `last` of a pass may be short."
@@ -77,7 +103,7 @@ class Stats:
                 cause = f"the graph changed while the batch stayed {shapes}"
             else:
                 cause = f"the batch changed from {seen[-1]} to {shapes}"
-            self.compiles.append(Compile(phase, self.steps[phase], cause))
+            self.name_compile(phase, cause)
             if not last and sum(c.phase == phase for c in self.compiles) >= MANY_COMPILES:
                 self.find("recompiles", cause)
             if graph_size >= LARGE_GRAPH:

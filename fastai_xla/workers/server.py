@@ -189,7 +189,7 @@ def _serve_one(replica: Replica, link: WorkerLink, request: Request) -> None:
     try:
         with _as_in_notebook(link, request):
             answer = pkgutil.resolve_name(request.handler)(replica, link, request)
-        replica.tick()
+        replica.end()
         link.channel.send(("done", answer, dataclasses.replace(replica.stats, warn=None)), release=True)
         return
     except BaseException as error:

@@ -251,6 +251,16 @@ def test_the_cores_share_the_cpus(monkeypatch, cpus, chips, asked, count):
     assert feed.process_count(sources.source_of(dl), chips) == count
 
 
+@pytest.mark.parametrize(
+    "chips, batches, shards, count", [(8, 3, 1, 1), (8, 20, 1, 10), (8, 500, 1, 27), (1, 20, 8, 20)]
+)
+def test_few_batches_get_few_processes(monkeypatch, chips, batches, shards, count):
+    dl = loader(Resize(8), None).train
+    dl.fake_l.num_workers = 16
+    monkeypatch.setattr(feed.joblib, "cpu_count", lambda: 224)
+    assert feed.process_count(sources.source_of(dl), chips, batches, shards) == count
+
+
 def image_learner(cores, *more):
     set_seed(0)
     dls = loader(Resize(24), [*aug_transforms(size=12), *more, Normalize.from_stats(*imagenet_stats)], bs=4 // cores)

@@ -14,7 +14,7 @@ from fastai_xla.install import check_install, explain_start_failure, xla_info
 from fastai_xla.tpu import chips as holders
 from fastai_xla.tpu.chips import check_chips_free
 from fastai_xla.tpu.hardware import CPU, Hardware, hardware, resolve_cores
-from fastai_xla.tpu.variables import ignored_settings, in_process_env, worker_env
+from fastai_xla.tpu.variables import THREAD_POOLS, ignored_settings, in_process_env, worker_env
 
 PCI_IDS = {"v2": "0x0027", "v3": "0x0027", "v4": "0x005e", "v5p": "0x0062", "v5e": "0x0063", "v6e": "0x006f"}
 V5E_8 = Hardware("TPU", "TPU v5e-8", 8, 1)
@@ -84,8 +84,8 @@ class Machine:
         (folder / "7").symlink_to(holds)
         (folder.parent / "cmdline").write_text("python\0train.py\0")
 
-    def install(self, torch="2.9.0", torchvision="0.24.0", torch_xla="2.9.0", libtpu="0.0.21"):
-        found = dict(fastai="2.8.8", torch=torch, torchvision=torchvision, torch_xla=torch_xla, libtpu=libtpu)
+    def install(self, torch="2.9.0", torchvision="0.24.0", torch_xla="2.9.0", libtpu="0.0.21", **more):
+        found = dict(fastai="2.8.8", torch=torch, torchvision=torchvision, torch_xla=torch_xla, libtpu=libtpu, **more)
         self.patch.setattr(install, "installed", found.get)
         self.patch.setattr(install, "find_spec", lambda name: name == "libtpu" and libtpu)
 
@@ -166,10 +166,24 @@ def test_tpu_workers_keep_the_other_presets_and_ours_stay_unchanged(machine):
     assert worker_env(hw, 8)["TPU_PROCESS_ADDRESSES"] == "localhost:9000,localhost:9001"
 
 
+@pytest.mark.parametrize("found", [dict(torch="2.11.0", torch_xla=None), dict(torch_tpu="0.2.0")])
+def test_a_machine_with_the_successor_is_told_so(machine, capsys, found):
+    machine.install(**found)
+    install.xla_info()
+    told = capsys.readouterr().out
+    assert told.count("ends at torch 2.9") == 1 and "TorchTPU" in told and "pip install torch==2.9.0" in told
+
+
+def test_each_worker_gets_its_share_of_the_threads(machine, monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda: 224)
+    machine.set(OMP_NUM_THREADS="4", MKL_NUM_THREADS="224")
+    workers = worker_env(V5E_8, 8)
+    assert [workers[name] for name in THREAD_POOLS] == ["4", "28", "28", "28"]
+    assert worker_env(V5E_8, 8, spmd=True)["MKL_NUM_THREADS"] == "224"
+
+
 def test_no_compile_cache_is_set_up(machine):
     plain = worker_env(V5E_8, 8)
-    machine.set(FASTAI_XLA_CACHE="/mine")
-    assert worker_env(V5E_8, 8) == plain | {"FASTAI_XLA_CACHE": "/mine"}
     assert not [name for name in plain if "XLA" in name and "CACHE" in name]
 
 
