@@ -3893,6 +3893,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_xla/train/arithmetic.py'),
                                              'fastai_xla.train.arithmetic._Products._operand': ( 'train/arithmetic.html#_products._operand',
                                                                                                  'fastai_xla/train/arithmetic.py'),
+                                             'fastai_xla.train.arithmetic._in_checkpoint': ( 'train/arithmetic.html#_in_checkpoint',
+                                                                                             'fastai_xla/train/arithmetic.py'),
                                              'fastai_xla.train.arithmetic.flops_of': ( 'train/arithmetic.html#flops_of',
                                                                                        'fastai_xla/train/arithmetic.py')},
             'fastai_xla.train.averaging': { 'fastai_xla.train.averaging.Averaging': ( 'train/averaging.html#averaging',

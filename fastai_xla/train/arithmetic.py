@@ -15,6 +15,7 @@ __all__ = []
 
 # %% ../../nbs/train/arithmetic.ipynb #7391da1c
 import functools
+import traceback
 from collections.abc import Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
@@ -73,6 +74,10 @@ def flops_of(func: Function, leaves: tuple[Hashable, ...], layout: TreeSpec) -> 
     return counter.get_total_flops()
 
 # %% ../../nbs/train/arithmetic.ipynb #3f6cd56d
+def _in_checkpoint() -> bool:
+    return any(frame.f_code.co_name == "checkpoint" for frame, _ in traceback.walk_stack(None))
+
+
 class _Products(TorchFunctionMode):
     "Notes the calls of `PRODUCTS`."
 
@@ -98,7 +103,7 @@ class _Products(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _operand(self, t: Tensor) -> Operand:
-        if not torch._C._is_fwd_grad_enabled():  # inside an `autograd.Function`, such as a reentrant checkpoint
+        if not torch.is_grad_enabled() and _in_checkpoint():  # a reentrant one, whose gradients come later
             needs_gradient = t.requires_grad or (t.is_floating_point() and not isinstance(t, torch.nn.Parameter))
         else:
             needs_gradient = t.requires_grad and torch.is_grad_enabled()
@@ -106,7 +111,7 @@ class _Products(TorchFunctionMode):
 
 
 class Arithmetic:
-    "The operations of the steps of one pass, by the shapes of their batches."
+    "The operations of steps that train the same weights, by the shapes of their batches."
 
     def __init__(self) -> None:
         self.by_shapes: dict[str, int] = {}

@@ -42,6 +42,7 @@ from fastai_xla.options import Options
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.tpu.lowering import falls_back_on_tpu
 from fastai_xla.train import unread
+from fastai_xla.train.arithmetic import Arithmetic
 from fastai_xla.train.averaging import Averaging
 from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
@@ -97,6 +98,7 @@ class Step:
         self.now = StepState(Batch(None, [], ""), StepResult(0, 0), graph_pending=False)
         self._stops: list[str] = []  # the reads and fallbacks of the call being traced
         self._seen: Counter[str] = Counter()
+        self._counted: dict[object, Arithmetic] = {}  # kept, since a replayed step cannot be counted
 
     def take(self, i: int, batch: Batch, seed: int, loaded: object = None, fire: Fire | None = None) -> None:
         "Take step `i` on `batch`, or on what other code has `loaded` of it. `fire` stands for the learner's events."
@@ -163,6 +165,8 @@ class Step:
         self.averaging.whole_loss.begin_pass()
         self.replayer.expect(weights := [*learn.model.parameters(), *learn.model.buffers()])
         self._places = {id(t): place for place, t in enumerate(weights)}
+        trained = learn.training and tuple(t.requires_grad for t in weights)
+        of_pass.arithmetic = self._counted.setdefault(trained, Arithmetic())
         layers = list(learn.model.modules())
         sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in layers)
         self._replacements = replacements(replica, sync_bn)
