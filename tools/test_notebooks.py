@@ -20,7 +20,8 @@ GROUPS = (
     "nbs/(index|api|guide/|tutorials/)",
     "nbs/self_test",
     "nbs/(learner|report|in_process)",
-    r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|replica|on_demand)\.|patches/recomputation)",
+    r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|gathers|loops|replica|on_demand)\."
+    "|ops/routing|patches/recomputation)",
     "nbs/",
 )
 

@@ -85,6 +85,18 @@ def test_dropout_has_its_rate_and_one_mask_for_both_passes(cores):
         assert abs((dropped & other).float().mean() - 0.25**2) < 0.002
 
 
+@full
+@on(1)
+def test_a_gradient_of_the_gradient(cores):
+    def slope(query, key):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):  # the CPU's other kernel has none
+            result = F.scaled_dot_product_attention(query, key, key, is_causal=True)
+        return torch.autograd.grad(result.square().sum(), query, create_graph=True)[0]
+
+    given = [torch.randn(4, LENGTH, 4, requires_grad=True) for _ in "qk"]
+    assert_close(*learner().xla_run(on_both, slope, *given, num_cores=cores), rtol=1e-3, atol=1e-3)
+
+
 @on(1)
 def test_pytorchs_own_layer(cores):
     def run(learn):

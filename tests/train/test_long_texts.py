@@ -28,10 +28,10 @@ def fit_and_measure(learn):
     return largest
 
 
-def llama_learner(cores, checkpointed=False):
+def llama_learner(cores, checkpointed=False, **config):
     "Its global batch is two texts, and one is padded."
     set_seed(0)
-    sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4)
+    sizes = dict(hidden_size=32, intermediate_size=32, num_hidden_layers=1, num_attention_heads=4, **config)
     model = hf.LlamaForCausalLM(
         hf.LlamaConfig(vocab_size=WORDS, num_key_value_heads=2, tie_word_embeddings=True, **sizes)
     )
@@ -57,6 +57,17 @@ def test_a_hugging_face_model_with_its_own_loss(cores, checkpointed):
     largest = learn.xla_run(fit_and_measure, num_cores=cores)
     assert_same_training(learn, plain)
     assert len(largest) >= 2 and max(largest) <= 2 * BLOCK
+
+
+@full
+@on("2 spmd")
+def test_a_checkpoint_recomputes_attention_with_the_same_dropout(cores):
+    def trained(checkpointed):
+        learn = llama_learner(cores, checkpointed, attention_dropout=0.5)
+        learn.xla_fit(1, num_cores=cores)
+        return learn
+
+    assert_same_training(trained(True), trained(False), atol=1e-5)
 
 
 class Reversed(torch.autograd.Function):

@@ -225,11 +225,14 @@ def test_bfloat16(lm, adapters, weights):
 
 
 @full
-def test_experts_with_biases_and_whole_weights():
+def test_checkpointed_experts_with_biases_and_whole_weights():
     def gpt_oss():
         sizes = dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, head_dim=16)
         experts = dict(num_local_experts=3, num_experts_per_tok=2, num_key_value_heads=1)
-        return pretrained(hf.GptOssConfig(vocab_size=WORDS, **sizes, **experts))
+        lm = pretrained(hf.GptOssConfig(vocab_size=WORDS, **sizes, **experts))
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            lm.gradient_checkpointing_enable({"use_reentrant": False})
+        return lm
 
     both(CORES, "fit", 1, make=partial(language_learner, lm=gpt_oss), options=dict(spmd=True))
 
