@@ -92,6 +92,40 @@ def test_checkpointed_steps_are_replayed(cores):
     same_as_plain(cores, maker(every_form))
 
 
+@on("2 spmd")
+def test_checkpoints_with_dropout_and_split_weights(cores):
+    def trained(*forms):
+        def model():
+            blocks = [checkpointed(form, nn.Linear(512, 512), nn.Dropout(), nn.Tanh()) for form in forms]
+            return nn.Sequential(nn.Linear(64, 512), *blocks, nn.Linear(512, 10))
+
+        (learn := learner(cores, model, STEPS, opt_func=SGD, lr=0.1)).xla_fit(1, num_cores=cores, shard=True)
+        assert_replayed(learn)
+        return learn
+
+    assert_same_training(trained(True, False), trained(None, None), atol=1e-5)
+
+
+@full
+def test_checkpoints_save_memory_in_the_replayed_graph():
+    import graphs
+    from real_models import Job, texts
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def memory(tracer, reentrant):
+        sizes = dict(hidden_size=128, intermediate_size=512, num_hidden_layers=8, num_attention_heads=2)
+        model, batch = LlamaForCausalLM(LlamaConfig(vocab_size=1000, use_cache=False, **sizes)), texts(32, 128)
+        if reentrant is not None:
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return graphs._ours(tracer, Job(model, batch | {"labels": batch["input_ids"]}), bf16=False).memory
+
+    with graphs.TracingProcess() as tracer:
+        without, *found = (memory(tracer, form) for form in (None, False, True))
+    print("MiB", without >> 20, [x >> 20 for x in found])
+    assert max(found) < without / 2
+
+
 @on(1, "2 spmd", full=[2])
 @pytest.mark.parametrize("cbs", [[], *in_full([MixedPrecision])], ids=["float32", "bfloat16"])
 def test_a_replayed_checkpoint_recomputes_with_the_same_dropout(cores, cbs):
