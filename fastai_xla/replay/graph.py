@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 MOST_TO_QUEUE = 2**23  # bytes of new memory that a graph may need, if several runs are to wait on the device
+WORTH_ORDERING = 2**20  # bytes of inputs that are overwritten. Fewer are copied sooner than one more result is made
 
 # %% ../../nbs/replay/graph.ipynb #3d5e6550
 Place = int | Bundle  # a slot, or the complement of a number's index
@@ -56,6 +57,7 @@ class Graph:
     bundled: dict[Bundle, dict[int, Tensor]] = field(default_factory=dict)  # each bundle's members, by slot
     rebound: Collection[int] = ()  # the inputs that get new `data`, which a view of their old data must not follow
     watched: Collection[int] = ()  # the inputs that come to require a gradient
+    is_ordered: bool = False  # it has one more result, the first, which only puts its inputs in order
 
     def suits(self, tape: Tape, live: Live) -> bool:
         """Whether its bundles hold the very tensors that `tape` has taken, and no input that is `rebound` has a view.
@@ -72,6 +74,15 @@ class Graph:
 
 
 NO_GRAPH = Graph(b"", [], [], [], slice(0), True)  # of a step that has made no call
+
+
+def _naming(inputs: list[Tensor]) -> Tensor:
+    """A result that has no arithmetic. As a graph's first, it makes `inputs` the first that the graph takes, in order.
+
+    XLA gives the nth result of a size the memory of the nth overwritten input of that size. Out of order, a new weight
+    would go where another weight or a moving average still lies, and XLA would have to copy both.
+    """
+    return torch.stack([t[:0].sum().float() for t in reversed(inputs)]).any()  # a graph is walked from its last operand
 
 
 def _views_of_state(kept: dict[int, Tensor], of_inputs: set[int]) -> Iterator[int]:
@@ -267,22 +278,22 @@ class GraphBuilder:
             t = t if graphs.pending([t])[0] and graphs.value_id(t) not in outputs else own_value(t)
             outputs[graphs.value_id(t)] = t
         computed = list(outputs.values())
-        taken = graphs.graph_inputs(computed) if computed else []
-        places = [None if t is None else self._places.get(graphs.buffers([t])[0], t) for t in taken]
         older = graphs.inputs_older_than(self._witness, computed) if computed else []
         if not self._places.keys() >= set(graphs.buffers([t for t in older if t.ndim])):  # it would be a constant
             views = [slot for slot, t in self.tape.inputs.items() if not torch._is_functional_tensor_base(t)]
             where = self.tape.line_of(next((slot for slot in views if slot in self._viewed), -1))
             raise Unreplayable(f"the step takes a view that was made outside it (`.clone()` it) at {where}")
-        reused = {  # a bundle is small, and XLA:CPU would make the host wait for a run that overwrote it
-            i: t
-            for i, (place, t) in enumerate(zip(places, taken, strict=True))
-            if overwrite
-            and t is not None
-            and t.ndim
-            and type(place) is int
-            and place in results
-            and place in self.before
+        # A bundle is small, and XLA:CPU would make the host wait for a run that overwrote it.
+        slots = [p for p in results if overwrite and type(p) is int and p in self.before and self.before[p].ndim]
+        taken, places = self._inputs_of(computed)
+        reusable = {p: t for p, t in zip(places, taken, strict=True) if type(p) is int and t is not None}
+        in_order = [reusable[slot] for slot in slots if slot in reusable]
+        if ordered := graphs.updates_in_place() and sum(t.nbytes for t in in_order) >= WORTH_ORDERING:
+            computed.insert(0, _naming(in_order))
+            taken, places = self._inputs_of(computed)
+        overwritten = set(slots)
+        reused = {
+            i: t for i, t in enumerate(taken) if t is not None and type(p := places[i]) is int and p in overwritten
         }
         donated, wiring = list(reused.values()), graphs.wiring(computed)
         with graphs.donating(donated), graphs.told_apart(wiring):
@@ -293,7 +304,12 @@ class GraphBuilder:
         loose = sorted(self.tape.inputs.keys() & {place for place in (*places, *results) if type(place) is int})
         draws, can_queue = any(t is None for t in taken), fresh <= MOST_TO_QUEUE
         graph = Graph(key, places, list(results), grads, first, can_queue, draws, loose, self.bundled, self._rebound)
-        return graph, computed, donated, wiring
+        return replace(graph, is_ordered=ordered), computed, donated, wiring
+
+    def _inputs_of(self, outputs: list[Tensor]) -> tuple[list[Tensor | None], list[Place | Tensor | None]]:
+        "What the graph of `outputs` takes, and the same as `Graph.inputs` names it."
+        taken = self.graphs.graph_inputs(outputs) if outputs else []
+        return taken, [None if t is None else self._places.get(self.graphs.buffers([t])[0], t) for t in taken]
 
     def _compile(self, outputs: list[Tensor], donated: list[Tensor], wiring: str, for_read: bool) -> None:
         if outputs:

@@ -58,7 +58,7 @@ class Runner:
         def start() -> None:
             with uninterrupted():  # the old state is gone once the graph has it
                 outputs = self.replica.graphs.run_graph(graph.hash, inputs) if graph.outputs else []
-                for slot, value in zip(graph.outputs, outputs, strict=True):
+                for slot, value in zip(graph.outputs, outputs[graph.is_ordered :], strict=True):
                     if isinstance(slot, Bundle):
                         slot.value, slot.is_newer = value, True
                     elif slot in tape.inputs:

@@ -524,6 +524,35 @@ def test_weights_are_updated_in_place(cores):
 
 
 @on(1)
+def test_each_large_tensor_is_updated_in_its_own_memory(cores):
+    "In another's, which XLA would as soon give it, the two would have to be copied."
+
+    def moved(learn):
+        import torch_xla
+
+        runner, found = learn._xla_step.replayer._runner, []
+
+        def addresses(graph, tape):
+            torch_xla.core.xla_model.wait_device_ops()
+            values = runner.live.values({slot: tape.inputs[slot] for slot in graph.loose if slot in graph.outputs})
+            return [torch_xla._XLAC._unsafe_buffer_pointer(t) for t in values.values()]
+
+        def run(graph, tape, *args, stock=runner.run):
+            before = addresses(graph, tape)
+            stock(graph, tape, *args)
+            found.extend(old != new for old, new in zip(before, addresses(graph, tape), strict=True))
+
+        runner.run = run
+        learn.fit(1)
+        return found
+
+    def model():
+        return nn.Sequential(nn.Linear(64, 256), *(nn.Linear(256, 256) for _ in range(3)), nn.Linear(256, 10))
+
+    assert learner(cores, model, dict(train=2 * BS)).xla_run(moved, num_cores=cores) == [False] * 2 * 4 * 3
+
+
+@on(1)
 def test_each_batch_shape_has_its_graph(cores):
     def widths(batch):
         return batch[0][:, : 8 * (1 + int(batch[1][0]) % 3)], batch[1]
