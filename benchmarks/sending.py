@@ -43,7 +43,10 @@ def measure(count=100_000, cores=1):
     learn.xla_fit(2, cbs=(epoch := Epoch()), num_cores=cores)
     fixed = statistics.median(seconds(learn.xla_run, lambda learn: None, num_cores=cores) for _ in range(3))
     figure = f"Sending a list of {count:,} tensor pairs to warm workers, and checking it for changes afterwards"
-    return [(figure, f"{fixed:.2f} s a call, {fixed / epoch.seconds:.2f} of an epoch's {epoch.seconds:.1f} s")]
+    return [
+        (figure, f"{fixed:.2f} s a call, {fixed / epoch.seconds:.2f} of an epoch's {epoch.seconds:.1f} s"),
+        *growth(),
+    ]
 
 
 def reshuffled(count, size=4096):
@@ -69,7 +72,7 @@ def answer_after(steps, epoch=1000):
     return time.perf_counter() - began, sum(memoryview(part).nbytes for part in packed)
 
 
-def measure_growth():
+def growth():
     "Rows for the table of figures: two costs that must grow no faster than the job."
     answers = (f"{taken * 1000:.0f} ms and {size / 1000:.0f} kB" for taken, size in map(answer_after, (2000, 100_000)))
     return [
@@ -79,5 +82,5 @@ def measure_growth():
 
 
 if __name__ == "__main__":
-    for row in measure() + measure_growth():
+    for row in measure():
         print(*row, sep=": ")

@@ -40,7 +40,7 @@ from fastai_xla.tpu import hardware
 from fastai_xla.train import engine
 from fastai_xla.train.loop import OnXLA, call_on_device
 from fastai_xla.workers.transfer.remote_call import RemoteCall
-from fastai_xla.workers.transfer.surroundings import find_patches
+from fastai_xla.workers.transfer.user_patches import find_patches
 
 PREDICTIONS = ("validate", "get_preds", "tta")  # the training loader's batch size does not apply to these
 

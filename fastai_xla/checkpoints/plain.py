@@ -13,7 +13,6 @@ __all__ = []
 
 # %% ../../nbs/checkpoints/plain.ipynb #6d6b8e6c
 import json
-import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Sequence
 from pathlib import Path, PosixPath
@@ -25,6 +24,7 @@ import xxhash
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_xla.objects import generators
 from fastai_xla.util import trees
 
 # %% ../../nbs/checkpoints/plain.ipynb #b2eb38c2
@@ -34,7 +34,6 @@ ATOMS = frozenset((type(None), bool, int, float, str))
 SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset, "L": L, "Size": torch.Size}
 MAPPINGS = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
 FACTORIES = {"list": list, "int": int, "float": float, "dict": dict, "set": set}  # of a `defaultdict`
-BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
 class NotPlain(TypeError):
@@ -76,14 +75,9 @@ def _tree(value: Any, tensors: list[Tensor]) -> object:
         return {name: value.hex()}
     if cls is PosixPath:
         return {"path": str(value)}
-    if cls is random.Random:
-        return {"Random": each(value.getstate())}
-    if cls is np.random.RandomState:
-        return {name: each(value.get_state())}
-    if cls is np.random.Generator and type(value.bit_generator).__name__ in BIT_GENERATORS:
-        return {"numpy generator": _tree(value.bit_generator.state, tensors)}
-    if cls is torch.Generator:
-        return {"torch generator": _tree(value.get_state(), tensors)}
+    if kind := generators.kind_of(value):
+        state = generators.get_state(value)
+        return {kind: each(state) if isinstance(state, tuple) else _tree(state, tensors)}
     raise NotPlain(name)
 
 
@@ -97,22 +91,6 @@ def encode(value: object) -> Encoded:
         raise NotPlain("container that holds itself") from None
 
 # %% ../../nbs/checkpoints/plain.ipynb #0d172cb4
-def _generator(kind: str, state: Any) -> object:
-    if kind == "Random":
-        (python := random.Random()).setstate(tuple(state))
-        return python
-    if kind == "RandomState":
-        (legacy := np.random.RandomState()).set_state(tuple(state))
-        return legacy
-    if kind == "numpy generator" and state["bit_generator"] in BIT_GENERATORS:
-        bits = getattr(np.random, state["bit_generator"])()
-        bits.state = state
-        return np.random.Generator(bits)
-    if kind == "torch generator":
-        return torch.Generator().set_state(state)
-    raise ValueError(f"The checkpoint holds a value of an unknown kind, {kind!r}.")
-
-
 def decode(encoded: Encoded, upload: Upload = list) -> Any:
     "The value that was encoded. `upload` gets the tensors that were on the device."
     text, tensors = encoded
@@ -141,7 +119,7 @@ def decode(encoded: Encoded, upload: Upload = list) -> Any:
                 return Path(held)
         if kind in SEQUENCES:
             return SEQUENCES[kind](held)
-        return MAPPINGS[kind](dict(zip(*held, strict=True))) if kind in MAPPINGS else _generator(kind, held)
+        return MAPPINGS[kind](dict(zip(*held, strict=True))) if kind in MAPPINGS else generators.build(kind, held)
 
     return json.loads(text, object_hook=build)
 

@@ -11,6 +11,7 @@ workers by value, and its globals and class attributes count among what an objec
 __all__ = []
 
 # %% ../../nbs/objects/code.ipynb #a3342534
+import csv
 import dis
 import functools
 import itertools
@@ -18,6 +19,8 @@ import os
 import sys
 import sysconfig
 import types
+from contextlib import suppress
+from pathlib import Path
 
 import fastai_xla
 
@@ -35,10 +38,28 @@ FRAMEWORKS = (
 )  # wherever they lie
 
 
+@functools.lru_cache
+def _recorded_files(folder: str, modified: float) -> frozenset[str]:
+    "Those that pip had installed in `folder` when that was last `modified`."
+    records = (path.read_text(errors="replace").splitlines() for path in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(os.path.join(folder, row[0]) for lines in records for row in csv.reader(lines) if row)
+
+
+def _is_installed_elsewhere(filename: str) -> bool:
+    "Whether `filename` came from `pip install --target`, into a folder that may hold the user's own files too."
+    path = os.path.abspath(filename)
+    for folder in map(os.path.abspath, sys.path):
+        with suppress(OSError):
+            if path.startswith(folder + os.sep) and path in _recorded_files(folder, os.path.getmtime(folder)):
+                return True
+    return False
+
+
 @functools.cache
 def is_users(filename: str) -> bool:
     "Whether code in `filename` is the user's: not installed, and not this library."
-    return "-packages" + os.sep not in filename and not filename.startswith((*STDLIB, OURS))
+    in_usual_place = "-packages" + os.sep in filename or filename.startswith((*STDLIB, OURS))
+    return not (in_usual_place or _is_installed_elsewhere(filename))
 
 
 def package_of(module: object) -> str:

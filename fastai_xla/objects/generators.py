@@ -56,7 +56,7 @@ def set_state(generator: Any, state: Any) -> None:
 def build(kind: str, state: Any) -> Any:
     "A new generator in `state`. Both arguments may come from a file, so nothing is made but the `KINDS`."
     if kind not in KINDS or (kind == "numpy generator" and state["bit_generator"] not in BIT_GENERATORS):
-        raise ValueError(f"Cannot make a value of the unknown kind {kind!r}.")
+        raise ValueError(f"The file holds a value of an unknown kind, {kind!r}.")
     bits = [getattr(np.random, state["bit_generator"])()] if kind == "numpy generator" else []
     set_state(generator := KINDS[kind](*bits), state)
     return generator

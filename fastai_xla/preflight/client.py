@@ -33,7 +33,8 @@ from fastai_xla.util.processes import ending, interpreter
 from fastai_xla.workers.transfer.arena import Arena
 from fastai_xla.workers.transfer.parcel import Parcel
 from fastai_xla.workers.transfer.remote_call import RemoteCall
-from fastai_xla.workers.transfer.surroundings import Surroundings, find_patches, import_folder
+from fastai_xla.workers.transfer.surroundings import Surroundings, import_folder
+from fastai_xla.workers.transfer.user_patches import find_patches
 
 # %% ../../nbs/preflight/client.ipynb #a08285e9
 def environment(partitions: int, folder: str) -> dict[str, str]:

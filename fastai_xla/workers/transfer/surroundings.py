@@ -37,7 +37,6 @@ from fastai_xla.objects.contents import ATOMS
 from fastai_xla.util import seeds
 from fastai_xla.workers.transfer import modules
 from fastai_xla.workers.transfer.user_patches import Patcher, Patches
-from fastai_xla.workers.transfer.user_patches import find_patches as find_patches
 
 # %% ../../../nbs/workers/transfer/surroundings.ipynb #8d8f9c1e
 RUNTIME = (
