@@ -82,6 +82,7 @@ def step(model: Model, state: State) -> State:
     own = cache = cache_from(state, "self", count[0] + (width - 1))
     if model.config.is_encoder_decoder:
         cache = EncoderDecoderCache(own, cache_from(state, "cross"))
-    mask = F.pad(state["mask"], (0, own.get_max_length(0) - width), value=1)  # what is yet to come is masked as causal
+    is_filled = torch.arange(own.get_max_length(0) - width, device=count.device) < count
+    mask = torch.cat([state["mask"], is_filled.long().expand(len(state["mask"]), -1)], 1)
     logits = _logits(model, state, state["token"], mask, state["positions"][:, -1:] + count, cache)
     return {"logits": logits, **tensors_of(own, "self")}
