@@ -316,7 +316,8 @@ def test_the_upload_sends_each_core_its_share_alone():
         return bytes_moved("OutboundData"), largest_share(params(learn.model))
 
     learn = odd(CORES)
-    (before, _), (after, held) = (learn.xla_run(look, **ON_CORES) for _ in range(2))
+    before, _ = learner(CORES).xla_run(look, **ON_CORES)  # which leaves none of the other's weights on the cores
+    after, held = learn.xla_run(look, **ON_CORES)
     assert held <= 1.15 / CORES and 1 <= (after - before) / sum(p.nbytes for p in params(learn.model)) <= 1.15
 
 
