@@ -38,7 +38,7 @@ def test_a_call_uploads_only_the_weights_that_have_changed(cores):
     learn.xla_run(noop, **ON_CORES)
     for edited in 2, 4:
         plain.fit(1)
-        before = learn.xla_run(fit, **ON_CORES)
+        before, report = learn.xla_run(fit, **ON_CORES), learn.xla_report()
         same, _ = learn.xla_run(look, **ON_CORES)
         for each in plain, learn:
             each.model[edited].weight.data[5, 7] += 1
@@ -46,7 +46,7 @@ def test_a_call_uploads_only_the_weights_that_have_changed(cores):
         assert same - before < size / 10 and size <= after - same < 1.1 * size
         assert_close(weights, learn.model.state_dict(), rtol=0, atol=0)
         assert_same_weights(learn, plain)
-    assert not learn.xla_report().notes
+    assert not report.compiles and not report.notes  # the second fit took what was left as it had taken an upload
 
 
 @on("2 spmd")
