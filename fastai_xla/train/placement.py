@@ -115,8 +115,10 @@ class Placement:
         def ready(t: Tensor) -> Tensor:
             return trees.plain(t.detach()).to("cpu", torch.float32 if t.dtype == torch.float64 else t.dtype)
 
-        chunks = (zip(chunk, replica.upload(list(map(ready, chunk))), strict=True) for chunk in trees.chunks(moving))
-        for t, value in chain.from_iterable(chunks):
+        resident = [(t, replica.resident[id(t)]) for t in moving if id(t) in replica.resident]
+        absent = trees.chunks([t for t in moving if id(t) not in replica.resident])
+        chunks = (zip(chunk, replica.upload(list(map(ready, chunk))), strict=True) for chunk in absent)
+        for t, value in chain(resident, chain.from_iterable(chunks)):
             if isinstance(t, nn.Parameter) or t.dtype == torch.float64:
                 self._origins[id(t)] = t, t.device, t.dtype
             grad = t.grad.to_dense() if t.is_leaf and t.grad is not None else None

@@ -52,6 +52,19 @@ def test_prompts_of_many_lengths_come_back_in_order(cores):
     assert learn.xla_report().steps < 3 * 60  # the batches stopped when their rows had ended
 
 
+@full
+@on("2 spmd")
+@pytest.mark.parametrize("shard", [False, True])
+def test_many_long_prompts_cost_three_compiles_and_a_second_call_none(cores, shard):
+    learn = lm_learner(make(llama, max_position_embeddings=4096, num_hidden_layers=1))
+    inputs = prompts(range(1100, 2000, 75))
+    before, compiles = learn.xla_run(lambda learn: counts().compiles, num_cores=cores), []
+    for _ in range(2):
+        assert_as_on_cpu(learn, cores, inputs, bs=2, shard=shard, max_new_tokens=150, eos_token_id=None)
+        compiles.append(learn.xla_run(lambda learn: counts().compiles, num_cores=cores))
+    assert compiles[0] - before <= 3 and compiles[1] == compiles[0]
+
+
 SETTINGS = [
     dict(repetition_penalty=1.8),
     dict(eos_token_id=ENDS, min_new_tokens=6),
@@ -188,6 +201,32 @@ def test_by_default_a_generation_uses_the_workers_and_the_weights_of_the_fit_bef
     loaded = load_learner("export.pkl")
     assert_close(loaded.xla_generate(**arguments, num_cores=chosen), wanted)
     assert in_fixed_shapes(loaded) and calls.warm.pool is workers
+
+
+AFTER_TO_XLA = """
+from tiny_models import *
+
+plain, learn, arguments = lm_learner(make(llama)), lm_learner(make(llama)), prompts() | dict(max_new_tokens=12)
+learn.to_xla(num_cores=2, shard={shard})
+for again in False, True:
+    plain.fit(1), learn.fit(1)
+    before = counts().compiles
+    assert_close(learn.model.lm.generate(**arguments), plain.model.lm.generate(**arguments))
+    assert counts().compiles - before <= (0 if again else 3)
+"""
+
+
+@pytest.mark.parametrize("shard", [False, *in_full(True)])
+def test_after_to_xla_the_models_own_generate_takes_the_same_path(shard):
+    run_script(AFTER_TO_XLA.format(shard=shard))
+
+
+@on("2 spmd", full=[2])
+def test_a_bar_shows_the_progress(cores, monkeypatch):
+    monkeypatch.setattr("fastprogress.fastprogress.ProgressBar.update", lambda bar, n: seen.append((n, bar.total)))
+    seen = []
+    lm_learner(make(llama)).xla_generate(**prompts(), max_new_tokens=20, eos_token_id=None, bs=2, num_cores=cores)
+    assert seen == sorted(seen) and (seen[0], seen[-1]) == ((0, 40), (40, 40))
 
 
 class OddRowsEnd(hf.LogitsProcessor):

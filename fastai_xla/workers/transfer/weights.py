@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 Fetch = Callable[[list[Tensor]], list[Tensor]]
 
 
-def _digest(t: Tensor) -> tuple[object, ...]:
+def digest(t: Tensor) -> tuple[object, ...]:
     t = trees.plain(t.detach())
     t = t.float() if t.dtype == torch.float64 else t  # as the device has it
     return t.shape, t.dtype, xxhash.xxh3_128_digest(trees.raw_bytes(t))
@@ -53,7 +53,7 @@ class Frozen:
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors = [t for t in tensors if not t.requires_grad and is_dense(t) and t.numel()]
-        self._digests = {id(t): _digest(t) for t in self._tensors}
+        self._digests = {id(t): digest(t) for t in self._tensors}
         self._versions = [t._version for t in self._tensors]
         self._identities: dict[int, tuple[int, int] | None] = {}
         self._graphs: Graphs | None = None
@@ -70,6 +70,10 @@ class Frozen:
         then = self._identities.get(id(t))
         return then is not None and self._graphs is not None and identity_of(t, self._graphs) == then
 
+    def known_digest(self, t: Tensor) -> tuple[object, ...] | None:
+        "The `digest` of `t`, if it is one of these and has not been uploaded yet, or is still as uploaded."
+        return self._digests.get(id(t)) if not self._graphs or self._is_as_uploaded(t) else None
+
     def fetch_changed(self, tensors: list[Tensor], fetch: Fetch) -> dict[int, Tensor]:
         "Those of `tensors` that may have changed, on the host, by `id`. One that has been among them always is."
         tensors = [t for t in tensors if not self._is_as_uploaded(t)]
@@ -77,7 +81,7 @@ class Frozen:
         changed = {}
         for chunk in (trained, *trees.chunks(t for t in tensors if id(t) in self._digests)):
             for t, value in zip(chunk, fetch(chunk), strict=True):
-                if id(t) not in self._digests or _digest(value) != self._digests[id(t)]:
+                if id(t) not in self._digests or digest(value) != self._digests[id(t)]:
                     changed[id(t)] = value
                     self._digests.pop(id(t), None)
                     self._identities.pop(id(t), None)
