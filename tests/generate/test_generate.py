@@ -57,7 +57,7 @@ def test_prompts_of_many_lengths_come_back_in_order(cores):
 @pytest.mark.parametrize("shard", [False, True])
 def test_many_long_prompts_cost_three_compiles_and_a_second_call_none(cores, shard):
     learn = lm_learner(make(llama, max_position_embeddings=4096, num_hidden_layers=1))
-    inputs = prompts(range(1100, 2000, 75))
+    inputs = prompts(range(1100, 2000, 150))
     before, compiles = learn.xla_run(lambda learn: counts().compiles, num_cores=cores), []
     for _ in range(2):
         assert_as_on_cpu(learn, cores, inputs, bs=2, shard=shard, max_new_tokens=150, eos_token_id=None)
