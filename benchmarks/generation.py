@@ -65,7 +65,7 @@ def _times(learn, arguments, stop_after):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokens", type=int, default=128)
-    parser.add_argument("--stop-after", type=int, default=32, help="the tokens after which transformers is stopped")
+    parser.add_argument("--stop-after", type=int, default=24, help="the tokens after which transformers is stopped")
     args = parser.parse_args()
     tokens, fewer = args.tokens, min(args.stop_after, args.tokens)
     learn = Learner(DataLoaders([], []), thin_llama(), loss_func=torch.nn.CrossEntropyLoss())

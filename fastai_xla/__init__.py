@@ -213,6 +213,7 @@ Modules:
 - `fastai_xla.workers.transfer.modules`: Send the modules that the user has written as the notebook has them.
 - `fastai_xla.workers.transfer.parcel`: Pack a call, with its learner whole.
 - `fastai_xla.workers.transfer.remote_call`: What the notebook asks every core to do.
+- `fastai_xla.workers.transfer.resident`: Leave split weights on the chips from one call to the next.
 - `fastai_xla.workers.transfer.series`: Send a growing list of numbers a part at a time.
 - `fastai_xla.workers.transfer.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
 - `fastai_xla.workers.transfer.unpacking`: Load a call on one core.

@@ -57,6 +57,7 @@ class Device(Clock):
         self.split_weights(shard)
         self.graphs = MeshGraphs(self.mesh, self._note_moved) if self.mesh else private.Graphs()
         self.wiring = Wiring(self.graphs, self.device)
+        self.resident: dict[int, Tensor] = {}  # by a CPU tensor's `id`, its values as an earlier call left them here
         self.in_host_memory: bool = xr.device_type() == "CPU"
         warnings.filterwarnings("ignore", FALSE_ALARM)
         super().__init__(link, turns)

@@ -53,6 +53,7 @@ from fastai_xla.workers.pool import Request
 from fastai_xla.workers.transfer.arena import emptying, map_slots
 from fastai_xla.workers.transfer.changes import Changes
 from fastai_xla.workers.transfer.remote_call import Packed, weights_of
+from fastai_xla.workers.transfer.resident import Resident
 from fastai_xla.workers.transfer.unpacking import Unpacked
 
 # %% ../../nbs/workers/server.ipynb #64570053
@@ -72,17 +73,21 @@ def run_call(replica: Replica, link: WorkerLink, request: Request) -> Packed | N
         views.clear()
         process.patch(call.patches)
         changes = Changes(unpacked) if answers else None
+        resident = Resident(replica, weights_of(learn), changes.frozen) if changes else None
         seeds.set_state(around.random)
         replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for draws outside a pass
         agreement.share_weights(learn, replica)
         explained = functools.partial(shares.explaining_memory, learn, replica)
-        with explained(), changes.frozen.uploading(replica.graphs) if changes else nullcontext():
+        if changes and resident:
+            stack.enter_context(resident.uploading())
+            stack.enter_context(changes.frozen.uploading(replica.graphs))
+        with explained():
             loop.attach(learn, replica, call.options, per_core=True)
 
     def answer(final: bool, result: object = None) -> Packed:
-        assert changes
-        with replica.phase("saving"):
-            packed = changes.answer(replica.fetch, learn._xla_step.placement.zeroed, final, result)
+        assert changes and resident
+        with replica.phase("saving"), resident.leaving() if final else nullcontext(replica.fetch) as fetch:
+            packed = changes.answer(fetch, learn._xla_step.placement.zeroed, final, result)
         if names := ", ".join(changes.left_behind):
             link.notify(
                 "left behind",
