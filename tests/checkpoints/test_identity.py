@@ -55,6 +55,12 @@ def one_changed(t):
     return t
 
 
+class Shifted(nn.Module):
+    def __init__(self, by):
+        super().__init__()
+        self.register_buffer("shift", torch.full((16,), by), persistent=False)
+
+
 ACT = nn.ReLU()
 CHANGES = {  # the learner before, the learner after, and the words
     "one row": ({}, with_data(lambda x, y: (one_changed(x), y)), "the training data differs"),
@@ -72,6 +78,7 @@ CHANGES = {  # the learner before, the learner after, and the words
     "function in a layer": (*(dict(model=partial(mlp, Lambda(f))) for f in (torch.sin, torch.cos)), "`func`"),
     "forward": (dict(model=scaled()), dict(model=scaled(sign="+")), "the layer `1` differs in its code"),
     "global variable": (dict(model=scaled()), dict(model=scaled(3)), "the layer `1` differs in its code"),
+    "unsaved buffer": (*(dict(model=partial(mlp, Shifted(by))) for by in (1, 2)), "differs in its `shift`"),
     "precision": ({}, dict(model=lambda: mlp().bfloat16()), "precision"),
     "transform": (*(dict(dls=dict(after_batch=Transform(f))) for f in (lambda x: x + 1, lambda x: x + 2)), "transform"),
     "MixUp": ({}, dict(cbs=MixUp()), "the callback `MixUp` is new"),
@@ -185,13 +192,35 @@ def test_image_files_are_known_in_any_folder_without_being_read(monkeypatch):
     moved.dls.one_batch()
     moved.get_preds()
     with monkeypatch.context() as patch:
-        patch.setattr(Image, "open", None)
-        patch.setattr(os, "pread", None)
-        assert not differences(first, moved)
+        read = []
+        for module, name in (Image, "open"), (os, "pread"):
+            patch.setattr(module, name, lambda *args, **kwargs: read.append(args))
+        assert not differences(first, moved) and not read
     assert "the transform `Flip`" in "; ".join(differences(first, rotated))
     saved = described(first)
     Path("data/train/a/0.png").rename("data/train/b/0.png")
     assert experiment.differing(saved, described(images())) == [("the training data", datasets.ITEMS)]
+
+
+def test_what_a_unets_hooks_hold_is_no_setting():
+    def make():
+        encoder = nn.Sequential(ConvLayer(3, 4), ConvLayer(4, 4, stride=2), ConvLayer(4, 4, stride=2))
+        return learner(model=lambda: DynamicUnet(encoder, 2, (8, 8)))
+
+    assert not differences(make(), make())
+
+
+def lora():
+    import transformers as hf
+    from peft import LoraConfig, get_peft_model
+
+    from fastai_xla.hf.learner import hf_learner
+
+    items = [dict(input_ids=ids, labels=ids) for ids in torch.arange(32).view(4, 8).repeat(4, 1).tolist()]
+    dls = DataLoaders(*(TorchLoader(items, 4, train, collate_fn=hf.default_data_collator) for train in (True, False)))
+    sizes = dict(vocab_size=32, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=2)
+    model = hf.LlamaForCausalLM(hf.LlamaConfig(**sizes))
+    return hf_learner(dls, get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj", "v_proj"])))
 
 
 def test_a_table_of_file_names_and_a_label_function():

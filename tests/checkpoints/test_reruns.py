@@ -202,21 +202,12 @@ def test_the_other_engine_and_a_logger_added(cores):
     assert_same_training(learn, plain)
 
 
-def lora():
-    import hf_jobs
-
-    items = [dict(input_ids=ids, labels=ids) for ids in torch.arange(5, 37).view(4, 8).repeat(4, 1).tolist()]
-    collator = hf_jobs.hf.DataCollatorForSeq2Seq(hf_jobs.tokenizer())
-    dls = DataLoaders(*(hf_jobs.TorchLoader(items, 4, shuffle=train, collate_fn=collator) for train in (True, False)))
-    return hf_jobs.hf_learner(dls, hf_jobs.lora())
-
-
 @full
 @on("2 chosen")
-@pytest.mark.parametrize("make", [test_identity.images, test_identity.tabular, test_identity.texts, lora])
-def test_applications_go_on(cores, make, capsys):
+@pytest.mark.parametrize("name", ["images", "tabular", "texts", "lora"])
+def test_applications_go_on(cores, name, capsys):
     test_identity.write_images("data")
-    first = make()
+    first = (make := getattr(test_identity, name))()
     for learn in (first, first, make()):
         learn.xla_fit_one_cycle(9, cbs=XLAResume("run", stop_after=0), num_cores=cores)
     assert len(learn.recorder.losses) == 3 and "XLAResume`" not in capsys.readouterr().out

@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from fastai_xla.adapters.losses import unmixed
 from fastai_xla.checkpoints.identity import arrays, datasets, effects
-from fastai_xla.checkpoints.identity.values import CODE, KIND, Describer, Fields, settings_of
+from fastai_xla.checkpoints.identity.values import CODE, KIND, Describer, Fields, settings_of, unsaved_buffers
 from fastai_xla.train.keeping import KeepingCallback
 
 # %% ../../../nbs/checkpoints/identity/experiment.ipynb #60fdb714
@@ -120,7 +120,8 @@ class Experiment:
         learn = self.learn
         model = get_model(learn.model)
         parts = (*model.named_modules(), *model.named_parameters(), *model.named_buffers())
-        known = {id(part): f"the model's `{name}`" for name, part in parts}
+        settings = {id(buffer) for layer in model.modules() for buffer in unsaved_buffers(layer).values()}
+        known = {id(part): f"the model's `{name}`" for name, part in parts if id(part) not in settings}
         known |= {id(cb): type(cb).__name__ for cb in learn.cbs}
         for name, dl in reversed(list(zip(SETS, learn.dls.loaders, strict=False))):
             known[id(getattr(dl, "dataset", dl))] = f"the {name} data"

@@ -10,7 +10,7 @@ depends on an address, on the order of a set or a dictionary, on a cell's number
 | The user's function or class | Its bytecode, and the values of the variables that this reads |
 | A library's function or class | Its name |
 | An instance | Its class, and its attributes less its working state |
-| A weight or a layer's buffer | Its shape, since a rerun starts from other random ones |
+| A weight, or a buffer in the `state_dict` | Its shape, since a rerun starts from other random ones |
 | Any other tensor, an array, a table | Its values |
 | A generator, a device, an open file | Its type |"""
 
@@ -41,6 +41,7 @@ import xxhash
 from fastai.callback.core import Callback
 from fastcore.foundation import L
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from fastai_xla.checkpoints.identity import arrays, bytecode, effects, files
 from fastai_xla.checkpoints.identity.arrays import Hashes, digest
@@ -56,12 +57,13 @@ KIND, CODE = "", "code, or a variable that this reads"
 SHORT, LONG, DEEPEST = 100, 16, 48  # the characters of a text, the entries that it lists, the levels that it follows
 SCALARS = frozenset((type(None), bool, int, float, complex, range, type(...), torch.dtype, torch.Size))
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-BY_TYPE = (*GENERATORS, torch.device, io.IOBase, *(kind for kind in NOT_MODEL if kind is not Callback))
+BY_TYPE = (*GENERATORS, torch.device, io.IOBase, RemovableHandle, *(kind for kind in NOT_MODEL if kind is not Callback))
 BY_TYPE_PACKAGES = ("logging", "threading", "_thread", "multiprocessing", "spacy", "tokenizers", "tqdm", "wandb")
 NO_SETTINGS = {
     *("training", "learn", "run", "dataloaders", "device", "_abc_impl"),
     *("last_saved_path", "warnings_issued", "transformers_version"),
 }
+OF_SAVING = ("architectures", "dtype", "torch_dtype")  # what `save_pretrained` writes to a model's configuration
 OF_ANY_MODULE = set(vars(nn.Module()))
 
 
@@ -81,9 +83,15 @@ def _has_users_code(value: object) -> bool:
     return any(map(_is_users_function, bytecode.functions_in(value)))
 
 
+def unsaved_buffers(obj: object) -> dict[str, Any]:
+    "Those that are not in a layer's `state_dict`. No checkpoint restores them, so they are settings."
+    names = obj._non_persistent_buffers_set if isinstance(obj, nn.Module) else ()
+    return {name: vars(obj)["_buffers"].get(name) for name in names}
+
+
 def settings_of(obj: object) -> dict[str, Any]:
     "The attributes of `obj` that say what it does."
-    found = effects.without_state(obj, instance_attributes(obj))
+    found = effects.without_state(obj, instance_attributes(obj) | unsaved_buffers(obj))
     found = {n: v for n, v in found.items() if n not in NO_SETTINGS and (n == "__wrapped__" or not n.startswith("__"))}
     if isinstance(obj, nn.Module):
         hooks = [
@@ -97,7 +105,7 @@ def settings_of(obj: object) -> dict[str, Any]:
             found = {n: v for n, v in found.items() if not n.startswith("_") and not isinstance(v, Tensor)}
         found |= {"hooks": own} if (own := list(filter(_has_users_code, hooks))) else {}
     elif is_a(obj, "PretrainedConfig", "PreTrainedConfig", "GenerationConfig"):
-        found = {name: value for name, value in found.items() if not name.startswith("_")}
+        found = {name: value for name, value in found.items() if not name.startswith("_") and name not in OF_SAVING}
     elif is_a(obj, "Pipeline") and "fs" in found:  # the rest are other names for these
         found = {"fs": found["fs"]}
     return dict(sorted(found.items()))
