@@ -141,6 +141,31 @@ def test_a_fold_is_told_from_a_split_with_no_seed(kind):
     assert needs_seed(*(split_by(random.Random(seed).sample(range(150), 50)) for seed in (0, 1)))
 
 
+class Wrapped:
+    def __init__(self, dl):
+        self.dl = dl
+
+    def __iter__(self):
+        return iter(self.dl)
+
+
+def arrow(rows):
+    import datasets
+
+    return datasets.Dataset.from_dict({"x": list(range(100))}).select(rows).with_format("torch")
+
+
+@pytest.mark.parametrize(
+    "load", [lambda rows: Wrapped(TorchLoader(Pairs(rows), 8)), lambda rows: TorchLoader(arrow(rows))]
+)
+def test_the_rows_of_a_wrapped_loader_and_of_an_arrow_table(load):
+    def make(step):
+        return Learner(DataLoaders(load(range(0, 20 * step, step)), load(range(10))), mlp(), F.cross_entropy)
+
+    assert not differences(make(2), make(2))
+    assert "the training data differs" in "; ".join(differences(make(2), make(3)))
+
+
 def write_images(root):
     for i in range(80):
         (path := Path(root, ("train", "valid")[i >= 70], "ab"[i % 2], f"{i}.png")).parent.mkdir(

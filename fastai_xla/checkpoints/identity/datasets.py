@@ -170,7 +170,8 @@ def name_of(transform: Any) -> str:
 
 def describe_loader(describer: Describer, dl: Any) -> Fields:
     if not isinstance(dl, DataLoader | TorchLoader):
-        return {KIND: type(dl).__name__}
+        has_set = hasattr(dl, "dataset")  # or it is described as its own data set
+        return describer.fields(dl, without=NO_SETTINGS) if has_set else {KIND: type(dl).__name__}
     own = {name: value for name, value in vars(dl).items() if name not in NO_SETTINGS and not name.startswith("_")}
     if isinstance(dl, TorchLoader) and type(dl.batch_sampler) is BatchSampler:
         own["sampler"] = dl.batch_sampler.sampler

@@ -37,7 +37,7 @@ from fastai_xla.train.placement import NOT_MODEL
 FASTAI = ("fastai", "fastcore", "fasttransform")
 RUN_BY_A_FIT = (
     *_events,
-    *("forward", "reset", "step", "__call__", "encodes", "before_call"),
+    *("forward", "reset", "step", "__call__", "encodes", "before_call", "hook_fn"),
     *("__getitem__", "__iter__", "__next__", "set_epoch", "get_idxs"),
 )
 CONTAINERS = (list, dict, set, deque)

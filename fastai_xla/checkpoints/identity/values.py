@@ -39,8 +39,10 @@ import pandas as pd
 import torch
 import xxhash
 from fastai.callback.core import Callback
+from fastai.data.load import DataLoader
 from fastcore.foundation import L
 from torch import Tensor, nn
+from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.hooks import RemovableHandle
 
 from fastai_xla.checkpoints.identity import arrays, bytecode, effects, files
@@ -64,6 +66,7 @@ NO_SETTINGS = {
     *("last_saved_path", "warnings_issued", "transformers_version"),
 }
 OF_SAVING = ("architectures", "dtype", "torch_dtype")  # what `save_pretrained` writes to a model's configuration
+OF_A_LOADER = ("dataset", "sampler", "collate_fn", "shuffle", "after_item", "before_batch", "after_batch")
 OF_ANY_MODULE = set(vars(nn.Module()))
 
 
@@ -155,8 +158,8 @@ class Describer:
 
     def fields(self, obj: object, without: Collection[str] = ()) -> Fields:
         "`obj` part by part, so that a difference can be named."
-        if self._value(obj) or self._code(obj):
-            return {KIND: self.text(obj)}
+        if whole := self._value(obj) or self._code(obj):
+            return {KIND: shortened(whole)}
         self._open.add(id(obj))
         try:
             own = {name: value for name, value in settings_of(obj).items() if name not in without}
@@ -228,6 +231,8 @@ class Describer:
     def _of_a_library(self, obj: Any) -> str | None:
         "Those objects whose attributes are a poor account of them."
         name, package = type(obj).__name__, package_of(type(obj).__module__)
+        if self.is_data and isinstance(obj, DataLoader | TorchLoader):  # inside a loader of the user's own
+            return f"{name}{self.text({part: vars(obj).get(part) for part in OF_A_LOADER})}"
         if isinstance(obj, BY_TYPE) or package in BY_TYPE_PACKAGES or is_a(obj, "DatasetBuilder", "DatasetInfo"):
             return name
         if is_a(obj, "PreTrainedTokenizerBase"):  # it remembers how it was last called
