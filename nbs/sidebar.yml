@@ -15,6 +15,7 @@ website:
         contents:
           - guide/how_it_works.md
           - guide/batch_size.ipynb
+          - guide/engines.md
           - guide/data.md
           - guide/hugging_face.ipynb
           - guide/speed.md
@@ -23,11 +24,13 @@ website:
           - guide/map.ipynb
           - guide/sharding.md
           - guide/long_texts.md
+          - guide/generation.md
           - guide/pod_slices.md
           - guide/migrating.ipynb
           - guide/troubleshooting.md
           - guide/limits.md
           - guide/functions.md
+          - guide/benchmarks.md
       - self_test.ipynb
       - api.ipynb
       - architecture.md
