@@ -52,6 +52,10 @@ def _modes() -> list[Any]:
     return _get_current_function_mode_stack()  # type: ignore[no-untyped-call,no-any-return]
 
 
+def _autocast() -> list[tuple[str, torch.dtype, bool]]:
+    return [(device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)) for device in ("xla", "cpu")]
+
+
 class Region(Callout):
     "A checkpointed call, made just before its forward pass. With `same_draws` it recomputes with the same numbers."
 
@@ -61,7 +65,7 @@ class Region(Callout):
     def __init__(self, function: Function, same_draws: bool) -> None:
         super().__init__(function)
         self._modes, self._cpu_state = _modes(), torch.get_rng_state() if same_draws else None
-        self._autocast = [(d, torch.get_autocast_dtype(d), torch.is_autocast_enabled(d)) for d in ("xla", "cpu")]
+        self._autocast = _autocast()
 
     def begin(self, inputs: list[Tensor]) -> None:
         self._begin(inputs, self._cpu_state is not None)
@@ -79,11 +83,13 @@ class Region(Callout):
     def recompute(self, function: Function, args: Arguments, kwargs: Keywords) -> object:
         "Call `function` as the forward pass did, on inputs that the compiler cannot tell are the same."
         with ExitStack() as stack:
+            active = _modes()
             for mode in self._modes:  # `backward` runs outside them, and so without the step's replacements
-                if mode not in _modes():
+                if mode not in active:
                     stack.enter_context(mode)
-            for settings in self._autocast:
-                stack.enter_context(torch.autocast(*settings))
+            for then, now in zip(self._autocast, _autocast(), strict=True):
+                if then != now:
+                    stack.enter_context(torch.autocast(*then))
             if self._cpu_state is not None:
                 stack.callback(torch.set_rng_state, torch.get_rng_state())
                 torch.set_rng_state(self._cpu_state)
@@ -163,7 +169,7 @@ def _is_elsewhere(inputs: object) -> bool:
 
 @patches("torch.utils.checkpoint:_infer_device_type", reason="There is no `torch.xla` module to ask for a generator.")
 def _as_for_the_cpu(stock: Function) -> Function:
-    return lambda *args: "cpu" if (found := stock(*args)) == "xla" else found
+    return lambda *args: "cpu" if _on_device(args) or (found := stock(*args)) == "xla" else found
 
 
 @patches(

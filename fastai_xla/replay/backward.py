@@ -23,7 +23,7 @@ __all__ = []
 # %% ../../nbs/replay/backward.ipynb #f93e5052
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -32,7 +32,9 @@ from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, no_
 from fastai_xla.patches import callouts
 from fastai_xla.patches.callouts import Callout, Numbered, entry
 from fastai_xla.replay import dispatch
+from fastai_xla.replay.live import Unreplayable
 from fastai_xla.replay.states import BACKWARD, TapedStep
+from fastai_xla.replay.tape import CACHE_MISS
 from fastai_xla.util import trees
 from fastai_xla.util.coroutines import Coroutine
 
@@ -112,10 +114,15 @@ class Callouts:
         self._handling[new.number] = self.as_now()
 
     def call(self, method: Function, args: Arguments, kwargs: Keywords) -> Any:
+        step = self.step
         with no_torch_function():
-            if self.step.tape and any(t.is_cpu for t in trees.tensors((args, kwargs))):
-                self.step.give_up_at(method, "has a CPU tensor in autograd's graph")
-            return dispatch.call(self.step, method, args, kwargs)
+            if step.tape and not step.builder:
+                with suppress(Unreplayable):  # which `dispatch` will meet again
+                    if (result := step.tape.repeat(method, args, kwargs)) is not CACHE_MISS:
+                        return result
+            if step.tape and any(t.is_cpu for t in trees.tensors((args, kwargs))):
+                step.give_up_at(method, "has a CPU tensor in autograd's graph")
+            return dispatch.call(step, method, args, kwargs)
 
     def backward(self, func: Function, args: Arguments, kwargs: Keywords) -> Any:
         "Make a call of one of `PASSES`."
