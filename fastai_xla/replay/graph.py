@@ -24,7 +24,6 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from fastai_xla.ops.backward import history
 from fastai_xla.ops.copies import own_value
@@ -104,7 +103,7 @@ class GraphBuilder:
         self.before: dict[Place, Tensor] = {}  # each input's value at the start
         self.bundled: dict[Bundle, dict[int, Tensor]] = {}
         self._forward: int | None = None  # inputs that were taken before the first backward pass
-        self._spent: set[Node] = set()  # autograd's nodes that a backward pass has freed
+        self._spent: set[torch.autograd.graph.Node] = set()  # autograd's nodes that a backward pass has freed
         self._uploads: list[Tensor] = []
         self._viewed, self._rebound = set[int](), set[int]()  # slots of inputs
         self._faults: list[str] = []
