@@ -12,7 +12,7 @@ from fastai.callback.core import Callback
 
 from fastai_xla.all import xla_release
 
-STEPS, ROUNDS = 24, 6
+STEPS, ROUNDS = 16, 4
 ENGINES = {"a process for each core": dict(num_cores=1), "SPMD on 2 cores": dict(num_cores=2, spmd=True)}
 CHECKPOINTS = {"no checkpoints": None, "checkpoints": False, "reentrant checkpoints": True}
 
@@ -24,9 +24,9 @@ class HostTime(Callback):
         self.forms, self.seconds = forms, []
 
     def before_train(self):
+        warnings.filterwarnings("ignore", "`gradient_checkpointing_")  # not every release has their new names
         if (reentrant := self.forms[self.epoch % len(self.forms)]) is not None:
-            with warnings.catch_warnings(action="ignore", category=FutureWarning):  # not every release has its new name
-                self.model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+            self.model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         self.began = time.thread_time()
 
     def after_train(self):

@@ -3111,6 +3111,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                        'fastai_xla/patches/recomputation.py'),
                                                   'fastai_xla.patches.recomputation._as_for_the_cpu': ( 'patches/recomputation.html#_as_for_the_cpu',
                                                                                                         'fastai_xla/patches/recomputation.py'),
+                                                  'fastai_xla.patches.recomputation._autocast': ( 'patches/recomputation.html#_autocast',
+                                                                                                  'fastai_xla/patches/recomputation.py'),
                                                   'fastai_xla.patches.recomputation._is_elsewhere': ( 'patches/recomputation.html#_is_elsewhere',
                                                                                                       'fastai_xla/patches/recomputation.py'),
                                                   'fastai_xla.patches.recomputation._modes': ( 'patches/recomputation.html#_modes',
