@@ -11,7 +11,7 @@ TESTED_ELSEWHERE = {  # these mend no single call on XLA:CPU
     *("affine_grid", "by_the_tpus_kernel"),  # only a TPU differs
     "with_autocast",  # the CPU has no such autocast to compare with
 }
-FOR_SHAPES_OR_MEMORY = ("attention", "experts", "logits", "routing")  # the tests of these modules count what they save
+FOR_SHAPES_OR_MEMORY = ("attention", "experts", "routing")  # the tests of these modules count what they save
 
 
 def test_every_replacement_has_a_witness():

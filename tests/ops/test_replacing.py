@@ -63,6 +63,27 @@ def test_a_callback_between_passes(cores):
     assert_close(learn.looking.seen, outside_a_step(learn), **WEIGHTS)
 
 
+class Choosing(Module):
+    "Its hook makes two graphs with one hash, in turn."
+
+    steps = 0
+
+    def forward(self, x):
+        if x.requires_grad:
+            self.steps += 1
+            x.register_hook(partial(self.choose, self.steps % 2))
+        return x
+
+    def choose(self, place, grad):
+        pair = grad.sin(), grad.cos() + 1
+        return pair[0] / pair[1] + pair[place]
+
+
+@on(1, full=["2 spmd"])
+def test_a_choice_that_a_hook_makes_in_the_backward_pass(cores):
+    both(cores, "fit", 1, make=partial(learner, model=lambda: mlp(Choosing()), opt_func=SGD))
+
+
 @on(2, "2 spmd")
 def test_a_gru_that_was_made_after_torch_xla_was_imported(cores, monkeypatch):
     from torch_xla.experimental import gru
