@@ -83,12 +83,12 @@ def across_cores(
     values, dims = x.float(), [0, *range(2, x.ndim)]
     mine = torch.cat([values.sum(dims), values.new_full((1,), x.numel() // x.shape[1])])
     sums = _SumOverCores.apply(mine, replica)  # type: ignore[no-untyped-call]
-    count = sums[-1].detach()
+    is_empty, count = sums[-1] == 0, sums[-1].detach().clamp(min=1)  # an empty batch leaves the statistics alone
     mean = sums[:-1] / count
     deviations = values - _by_channel(mean, x)
     var = _SumOverCores.apply(deviations.square().sum(dims), replica) / count  # type: ignore[no-untyped-call]
     if running_mean is not None and running_var is not None:
         with torch.no_grad():
-            running_mean.lerp_(mean, kwargs["momentum"])
-            running_var.lerp_(var * count / (count - 1), kwargs["momentum"])
+            running_mean.lerp_(torch.where(is_empty, running_mean, mean), kwargs["momentum"])
+            running_var.lerp_(torch.where(is_empty, running_var, var * count / (count - 1)), kwargs["momentum"])
     return _scaled(deviations, var, kwargs["eps"], kwargs["weight"], kwargs["bias"]).to(x.dtype)

@@ -204,6 +204,10 @@ def test_norms_of_a_column_of_years(cores):
     )
 
 
+def test_batchnorm_of_no_items(cores):
+    assert_all_match([("empty", [Sample(nn.BatchNorm1d(2), x(0, 2)), call(torch.sin, x(2))])], cores)
+
+
 @on(1)
 def test_the_comparison_tells_nan_from_zero(cores):
     assert "nan_or_infinite" in difference([call(lambda t: t * (math.nan if t.is_xla else 0), torch.ones(2))], cores)
