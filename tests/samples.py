@@ -71,7 +71,7 @@ class Samples(Module):
         return (pred * self.mix * y).sum(1).mean()
 
 
-def difference(samples, cores, check=noop):
+def difference(samples, cores, check=noop, sync_bn=False):
     "What differs from plain fastai after four steps, or fails the `check` of their report, if anything does."
     model, x = Samples(samples), torch.rand(5 * BS, 1)
 
@@ -88,7 +88,8 @@ def difference(samples, cores, check=noop):
     with mock.patch.object(torch.backends.mha, "_is_fastpath_enabled", False):
         wanted = run(plain), plain.model.state_dict()
     try:
-        got = learn.xla_run(run, num_cores=cores), learn.model.state_dict()
+        # Every core has the whole of each sample, so `sync_bn` would count its values twice.
+        got = learn.xla_run(run, num_cores=cores, sync_bn=sync_bn), learn.model.state_dict()
         assert_close(got[::-1], wanted[::-1], rtol=1e-4, atol=1e-4, equal_nan=True)
         check(learn.xla_report())
     except (AssertionError, XLAWorkerError) as error:

@@ -205,7 +205,7 @@ def test_norms_of_a_column_of_years(cores):
 
 
 def test_batchnorm_of_no_items(cores):
-    assert_all_match([("empty", [Sample(nn.BatchNorm1d(2), x(0, 2)), call(torch.sin, x(2))])], cores)
+    assert not difference([Sample(nn.BatchNorm1d(2), x(0, 2)), call(torch.sin, x(2))], cores, sync_bn=True)
 
 
 @on(1)
