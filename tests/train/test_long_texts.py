@@ -56,7 +56,7 @@ def test_a_hugging_face_model_with_its_own_loss(cores, checkpointed):
     plain.fit(1)
     largest = learn.xla_run(fit_and_measure, num_cores=cores)
     assert_same_training(learn, plain)
-    assert len(largest) >= 2 and max(largest) <= 2 * BLOCK
+    assert len(largest) >= 2 and max(largest) <= 2 * BLOCK, str(learn.xla_report())
 
 
 @full
