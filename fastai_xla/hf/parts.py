@@ -256,7 +256,8 @@ def logits_of(output: object) -> Any:
 
 def next_tokens(labels: Tensor, length: int) -> Tensor:
     "For each of `length` positions, the label that a causal model predicts there. A learned prompt comes first."
-    return F.pad(labels, (length - labels.shape[-1], 1), value=IGNORED)[..., 1:].contiguous()
+    padded = F.pad(labels, (length - labels.shape[-1], 1), value=IGNORED)
+    return padded[..., 1:].clone()  # `contiguous` would leave one text a view, and a step that keeps one is traced
 
 
 def of_one_length(batches: list[Any], value: int) -> list[Any]:

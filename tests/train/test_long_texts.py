@@ -70,6 +70,15 @@ def test_a_checkpoint_recomputes_attention_with_the_same_dropout(cores):
     assert_same_training(trained(True), trained(False), atol=1e-5)
 
 
+@on(1)
+def test_steps_of_a_single_text_are_replayed(cores):
+    from hf_jobs import ROWS, job
+
+    learn = job("causal", ROWS, dls=dict(steps=1, valid=4, padding="max_length", max_length=16))
+    learn.xla_fit(1, num_cores=cores)
+    assert learn.dls.train.batch_size == 1 and learn.xla_report().replayed >= ROWS - 2, str(learn.xla_report())
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, t):
