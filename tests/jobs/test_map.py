@@ -192,7 +192,7 @@ def test_the_same_cell_goes_on_after_a_time_limit():
     def job(k, stop_after=None, name=None, resumes=True, fits=(2, 1)):
         learn, stopped = learner(seed=k, dls=dict(train=96)), []
         for epochs in fits:
-            resume = XLAResume(name or f"fold{k}-{epochs}", stop_after=stop_after)
+            resume = XLAResume(name or f"fold{k}-{epochs * k}", stop_after=stop_after)  # one name, or one for each fit
             learn.fit_one_cycle(epochs, cbs=[SaveModelCallback(), *[resume] * resumes])
             stopped.append(resume.stopped)
         return learn, stopped

@@ -311,16 +311,17 @@ def test_cores_out_of_step_are_an_error(cores):
         learner(cores).xla_run(lambda learn: learn.fit(1) if rank() else None, num_cores=cores)
 
 
-@pytest.mark.parametrize("processes", [True, *in_full(False)])
-def test_the_workers_exit_when_the_notebook_is_killed(processes, tmp_path):
+@pytest.mark.parametrize("layout", ["processes", *in_full("threads", "spmd")])
+def test_the_workers_exit_when_the_notebook_is_killed(layout, tmp_path):
     command = script(f"""
         import process_layout
         from helpers import *
         from fastai_xla.workers import pool
 
         os.environ[process_layout.STORE] = "{tmp_path}/gloo-"
-        pool.LAUNCHER = process_layout.LAUNCHER if {processes} else pool.LAUNCHER
-        learner(2).xla_fit(10_000, cbs=Callback(after_epoch=lambda cb: Path("training").touch()), num_cores=2)
+        pool.LAUNCHER = process_layout.LAUNCHER if {layout == "processes"} else pool.LAUNCHER
+        touch = Callback(after_epoch=lambda cb: Path("training").touch())
+        learner(2).xla_fit(10_000, cbs=touch, num_cores=2, spmd={layout == "spmd"})
     """)
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as notebook:
         try:
@@ -328,7 +329,7 @@ def test_the_workers_exit_when_the_notebook_is_killed(processes, tmp_path):
             family = psutil.Process(notebook.pid).children(recursive=True)
         finally:
             notebook.kill()
-    assert len(family) >= 4
+    assert len(family) >= (2 if layout == "spmd" else 4)
     wait_until(lambda: not any(is_running(process.pid) for process in family))
 
 
