@@ -54,5 +54,5 @@ def estimate(graphs: "Graphs", outputs: Sequence[Tensor], donated: Sequence[Tens
 
     traced, compiled = hlo.Module(read(".before_optimizations")), hlo.Module(read("_after_optimizations"))
     memory = int(re.findall(r"Total bytes used: (\d+)", read("-buffer-assignment"))[0])
-    counts = (int(traced.total(measure)) for measure in (hlo.gathered, hlo.scattered, hlo.operations))
-    return Estimate(memory, compiled.total(hlo.flops), seconds, *counts)
+    counts = traced.total(hlo.gathered), traced.total(hlo.scattered), traced.total(hlo.operations, repeat=False)
+    return Estimate(memory, compiled.total(hlo.flops), seconds, *map(int, counts))

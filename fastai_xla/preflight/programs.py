@@ -16,10 +16,10 @@ class Estimate:
     memory: int  # Bytes on each device
     flops: float  # In matrix products and convolutions, on each device
     seconds: float  # Time spent compiling
-    # These three are of the graph as it was traced, for all devices together, and count a loop's body once.
+    # These three are of the graph as it was traced, for all devices together.
     gathered: int  # Bytes that `gather` operations give
     scattered: int  # Bytes that `scatter` operations write
-    operations: int
+    operations: int  # With a loop's body counted once
 
 
 @dataclass(frozen=True)
