@@ -15,6 +15,7 @@ __all__ = []
 
 # %% ../../nbs/backend/placeholders.ipynb #4bb5fb2f
 from collections.abc import Sequence
+from typing import ClassVar
 
 import torch
 import torch_xla
@@ -26,16 +27,17 @@ from fastai_xla.backend.mesh import Mesh
 
 # %% ../../nbs/backend/placeholders.ipynb #8a7aca1d
 class Placeholders:
-    "Those that have been made for `mesh`."
+    "All that this process has made, since a tensor may outlast its learner. New ones lie on `mesh`."
+
+    axes: ClassVar[dict[int, int | None]] = {}  # along which each is split, by its buffer
+    alive: ClassVar[list[Tensor]] = []  # a buffer is known by its address, which no other may get
 
     def __init__(self, mesh: Mesh) -> None:
         self.mesh, self.graphs = mesh, private.Graphs()
-        self.axes: dict[int, int | None] = {}  # along which each is split, by its buffer
-        self.alive: list[Tensor] = []  # a buffer is known by its address, which no other may get
 
     def new(self, like: Tensor, axis: int | None) -> Tensor:
         t: Tensor = xb.create_placeholder_tensor(tuple(like.shape), like.dtype)
-        self.alive += filter(torch.is_tensor, self.graphs.graph_inputs([t]))
+        self.alive.extend(filter(torch.is_tensor, self.graphs.graph_inputs([t])))
         self.axes[self.graphs.buffers([t])[0]] = axis
         return t
 

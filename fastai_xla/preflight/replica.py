@@ -180,6 +180,7 @@ class Capturing(Replica):
     def __init__(
         self, cores: int, shard: bool, weights: int, reading_lines: dict[str, set[str]], estimates: bool
     ) -> None:
+        self._left_over = _device_tensors()  # from earlier traces, and no part of this one's memory
         super().__init__(LocalLink(lambda kind, text: None), shard=shard)
         self.cores = self.local_cores = 1 if self.mesh else cores
         self.graphs, self.wiring.is_on, self.estimates = _Unrun(self), False, estimates
@@ -250,8 +251,8 @@ class Capturing(Replica):
         return detector
 
     def _held(self) -> list[Tensor]:
-        aliases = set(map(id, [*self._before.values(), *(self.placeholders.alive if self.placeholders else ())]))
-        return [t for t in _device_tensors() if id(t) not in aliases and t.numel()]
+        others = set(map(id, [*self._before.values(), *Placeholders.alive, *self._left_over]))
+        return [t for t in _device_tensors() if id(t) not in others and t.numel()]
 
     def program(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> Program:
         "The graph behind `outputs`, which may overwrite `donated`."

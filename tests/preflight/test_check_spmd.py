@@ -66,13 +66,23 @@ def test_reads_and_fallbacks_never_run_a_graph_of_placeholders(tracer):
     assert (len(result.fallbacks), len(result.reads), result.replayed) == (1, 2, False)
 
 
-def test_the_call_takes_a_language_model_from_the_meta_device():
+def tuning():
     def model():
         with torch.device("meta"):
             lm = llama(vocab_size=2**15, hidden_size=4096, intermediate_size=8192, num_attention_heads=32).bfloat16()
+            lm.gradient_checkpointing_enable()
             return get_peft_model(lm, LoraConfig(r=8))
 
-    learn = job("causal", 8, dict(longest=60), model, metrics=accuracy)
+    return job("causal", 8, dict(longest=60), model, metrics=accuracy)
+
+
+def test_a_checkpointed_language_model_gives_the_same_figure_a_second_time(tracer):
+    assert check(tracer, tuning()).memory == measure(tracer, V5E_8, 4).memory
+
+
+@full
+def test_the_call_takes_a_language_model_from_the_meta_device():
+    learn = tuning()
     result, weights = learn.xla_check(shard=True), sum(p.nbytes for p in learn.model.parameters())
     assert result.fits and result.replayed and not (result.reads or result.fallbacks) and result.memory > weights / 8
     assert "because the call has `shard=True`" in result.engine
