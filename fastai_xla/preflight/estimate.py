@@ -35,6 +35,7 @@ def flags(folder: str) -> str:
     return (
         f'--xla_dump_to="{folder}" --xla_dump_hlo_as_text '
         "--xla_cpu_enable_concurrency_optimized_scheduler=false "  # order the operations for memory, as a TPU does
+        "--xla_disable_hlo_passes=cse_barrier_expander "  # or it would recompute a checkpoint in the forward pass
         "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"  # the machine code never runs
     )
 
