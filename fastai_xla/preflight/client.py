@@ -101,7 +101,7 @@ class TracingProcess:
     def _death(self) -> XLAWorkerError:
         code = self._process.wait()
         self._output.seek(0)
-        stderr = self._output.read().decode(errors="replace")
+        stderr = self._output.read().decode(errors="replace").partition("\nExtension modules:")[0]  # a long list
         needs = "it has to hold the weights twice, and to compute whatever a CPU fallback in the backward pass needs"
         hint = memory.diagnose(stderr, code, needs)
         if not hint and "XLA_USE_SPMD" in self._environ:

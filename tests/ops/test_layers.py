@@ -431,12 +431,13 @@ def program(learn, cores):
 
 
 @on(1)
-@pytest.mark.parametrize("reentrant, barriers, tanhs", [(None, 0, 3), (True, 2, 5), (False, 2, 5)])
+@pytest.mark.parametrize("reentrant, barriers, tanhs", [(None, 0, 3), (True, 4, 5), (False, 4, 5)])
 def test_a_checkpoint_recomputes_on_the_device(cores, reentrant, barriers, tanhs):
     text = program(branches(lambda: {"a": checkpointed(reentrant, block(), block(), block())}, rows(4))(cores), cores)
     found = re.findall(r"stablehlo.optimization_barrier (.*?) :", text)
     assert len(found) == barriers and text.count("stablehlo.tanh") == tanhs
-    assert sorted(operands.count("%") for operands in found) == [1, 2][:barriers]  # the second waits for a gradient
+    # Two are for the gradients that leave the regions. The second recomputation waits for one.
+    assert sorted(operands.count("%") for operands in found) == [1, 1, 1, 2][:barriers]
 
 
 def timm_learner(cores):

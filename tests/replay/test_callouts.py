@@ -175,7 +175,8 @@ def test_the_replayed_graph_recomputes_behind_barriers(cores, reentrant):
         return sorted(operands.count("%") for operands in barriers), text.count("stablehlo.tanh"), results
 
     _, tanhs, results = counts_of(None)
-    assert counts_of(reentrant) == ([1, 2, 2], tanhs + 3, results)  # the later ones wait for a gradient
+    # One for each gradient that leaves a region, and one for each recomputation. The later ones wait for a gradient.
+    assert counts_of(reentrant) == ([1, 1, 1] + [1, 2, 2], tanhs + 3, results)
 
 
 @on(1)
