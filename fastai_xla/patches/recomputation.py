@@ -39,9 +39,15 @@ from fastai_xla.util import trees
 _arrived: defaultdict[torch.device, list[Tensor]] = defaultdict(list)
 
 
-def _note_arrival(arrived: list[Tensor], grads: tuple[Tensor | None, ...]) -> None:
+def _note_arrival(arrived: list[Tensor], grads: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    "They go on through a barrier. XLA:CPU would add up a residual's gradient anew in each layer, and keep every term."
+    from fastai_xla.backend import recompute
+
+    grads = tuple(None if grad is None else grad.clone() for grad in grads)
     arrived[:] = _on_device(grads)
+    recompute.barrier(arrived)
     torch.autograd.Variable._execution_engine.queue_callback(arrived.clear)
+    return grads
 
 
 def _on_device(tree: object) -> list[Tensor]:

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
 
 MOST_TO_QUEUE = 2**23  # bytes of new memory that a graph may need, if several runs are to wait on the device
 WORTH_ORDERING = 2**20  # bytes of inputs that are overwritten. Fewer are copied sooner than one more result is made
+LARGE_BATCH = 2**22  # bytes
 
 # %% ../../nbs/replay/graph.ipynb #3d5e6550
 Place = int | Bundle  # a slot, or the complement of a number's index
@@ -153,9 +154,11 @@ class GraphBuilder:
         changed, passing = self._changed(), set(tape.grads.values())
         groups: tuple[list[Tensor], ...] = [], []  # a graph that only accumulates gradients has no use for the second
         late = set(list(tape.inputs)[self._forward :] if self._forward is not None else ())
+        # A bundle is computed last, and until then a matrix's gradient would keep the input of its layer.
+        is_large = sum(t.nbytes for t in tape.inputs.values() if id(t) in self.batch) > LARGE_BATCH
         for slot in tape.inputs_in_order():  # what the optimizer joins is then in one piece already
             t = tape.inputs[slot]
-            lasts = slot not in passing and id(t) not in self.batch
+            lasts = slot not in passing and id(t) not in self.batch and not (is_large and t.ndim > 1)
             if lasts and slot not in tape.read and id(t) not in known and (t.requires_grad or slot in changed):
                 groups[slot in late].append(t)
         return [*old, *new_bundles(*groups)]
