@@ -1,6 +1,6 @@
 """Time `xla_generate` against transformers' `generate` with a static cache, on one XLA:CPU device.
 
-transformers is stopped early, since it compiles for every token, and 128 such programs exhaust a process's memory maps.
+transformers is stopped early, since it compiles for every token, and XLA:CPU may abort before the 128th.
 So the ratio of the first calls is a lower bound.
 """
 
