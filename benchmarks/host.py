@@ -12,37 +12,34 @@ from fastai.callback.core import Callback
 
 from fastai_xla.all import xla_release
 
-STEPS, ROUNDS = 16, 4
+STEPS, EPOCHS = 48, 4
 ENGINES = {"a process for each core": dict(num_cores=1), "SPMD on 2 cores": dict(num_cores=2, spmd=True)}
-CHECKPOINTS = {"no checkpoints": None, "checkpoints": False, "reentrant checkpoints": True}
+CHECKPOINTS = {"none": None, "not reentrant": False, "reentrant": True}
 
 
 class HostTime(Callback):
-    "Of a step in each training pass, in seconds. The passes take turns at the `forms` of checkpointing."
+    "Of a step in each training pass, in seconds."
 
-    def __init__(self, forms):
-        self.forms, self.seconds = forms, []
+    def before_fit(self):
+        self.seconds = []
 
     def before_train(self):
-        warnings.filterwarnings("ignore", "`gradient_checkpointing_")  # not every release has their new names
-        if (reentrant := self.forms[self.epoch % len(self.forms)]) is not None:
-            self.model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
         self.began = time.thread_time()
 
     def after_train(self):
         self.seconds.append((time.thread_time() - self.began) / self.n_iter)
-        if self.forms[self.epoch % len(self.forms)] is not None:
-            self.model.model.gradient_checkpointing_disable()
 
 
-def host_times(name, forms=(None,), **options):
-    "The least for each of `forms`."
-    steps = max(STEPS, models.MODELS[name].steps // 4)
-    learn, timer = models.learner(name, steps * options["num_cores"]), HostTime(forms)
+def host_time(name, reentrant=None, **options):
+    learn = models.learner(name, STEPS * options["num_cores"])
+    if reentrant is not None:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # its new name is not in every release
+            learn.model.model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        learn.model.model.enable_input_require_grads()
     with learn.no_bar(), learn.no_logging():
-        learn.xla_fit_one_cycle(ROUNDS * len(forms), cbs=timer, **options)
+        learn.xla_fit_one_cycle(EPOCHS, cbs=(timer := HostTime()), **options)
     assert not (reasons := learn.xla_report().traced_because), reasons
-    return [min(timer.seconds[i :: len(forms)]) for i in range(len(forms))]
+    return min(timer.seconds[1:])
 
 
 def print_rows(name, times):
@@ -58,7 +55,7 @@ if __name__ == "__main__":
     args = parser.parse_args()
     print("| Model | Case | ms a step | Ratio |\n| --- | --- | --- | --- |")
     for name in args.models:
-        print_rows(name, {engine: host_times(name, **options)[0] for engine, options in ENGINES.items()})
+        print_rows(name, {engine: host_time(name, **options) for engine, options in ENGINES.items()})
     for name in args.checkpointed:
-        print_rows(name, dict(zip(CHECKPOINTS, host_times(name, [*CHECKPOINTS.values()], num_cores=1), strict=True)))
+        print_rows(name, {f"checkpoints: {k}": host_time(name, v, num_cores=1) for k, v in CHECKPOINTS.items()})
     xla_release()
