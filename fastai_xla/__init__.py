@@ -2,66 +2,66 @@
 
 Modules:
 
-- `fastai_xla.adapters.callbacks`: Which of their handlers can run as they are, and what runs in place of the others.
+- `fastai_xla.adapters.callbacks`: Say which handlers of fastai's callbacks can run on the device as they are, and what runs in place of the others.
 - `fastai_xla.adapters.fingerprints`: Tell whether a function of fastai's is still the one that this library knows.
 - `fastai_xla.adapters.losses`: Each core's share of the loss of the global batch, and checks that XLA would answer with a C++ trace.
 - `fastai_xla.adapters.metrics`: The recorder's and `get_preds`' work for each batch, done later, on the host, and for all cores' batches.
 - `fastai_xla.adapters.optimizers`: fastai's optimizers as one graph, whatever their hyperparameters.
-- `fastai_xla.adapters.schedules`: A schedule's value, without tensors.
+- `fastai_xla.adapters.schedules`: Compute the value of one of fastai's schedules without tensors.
 - `fastai_xla.adapters.text`: fastai's AWD-LSTM classifier, with shapes that do not depend on the data.
 - `fastai_xla.all`: `from fastai_xla.all import *` is the whole public interface.
 - `fastai_xla.analysis.doubts`: Find the parts of a learner that might tell a core's share of a batch from the batch.
 - `fastai_xla.analysis.guard`: Refuse a step that needs the whole batch, on a core that has only its share.
 - `fastai_xla.analysis.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
 - `fastai_xla.analysis.watcher`: Find where a model or a callback makes the loss other than a mean over the batch's items.
-- `fastai_xla.backend.clock`: Where one core's time goes, and what torch_xla has counted meanwhile.
-- `fastai_xla.backend.device`: Move tensors to and from one replica's device.
+- `fastai_xla.backend.clock`: Keep the record of where one core's time goes, and read what torch_xla has counted meanwhile.
+- `fastai_xla.backend.device`: Move tensors and batches to and from one replica's device.
 - `fastai_xla.backend.gathers`: Take rows from each core's own part of a tensor.
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
-- `fastai_xla.backend.link`: What a replica needs of the process that it runs in.
-- `fastai_xla.backend.lockstep`: Makes replicas that are threads of one process take turns.
+- `fastai_xla.backend.link`: Say what a replica needs of the process that it runs in.
+- `fastai_xla.backend.lockstep`: Make replicas that are threads of one process take turns.
 - `fastai_xla.backend.loops`: Work through large tensors a block at a time, in one of XLA's own loops.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
-- `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others.
+- `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others, for the code that uses the device outside a step.
 - `fastai_xla.backend.placeholders`: Device tensors with a shape and a split, and no memory.
 - `fastai_xla.backend.private`: Every private torch_xla call that this library makes.
 - `fastai_xla.backend.reads`: Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 - `fastai_xla.backend.recompute`: What it takes to compute part of a graph a second time.
-- `fastai_xla.backend.replica`: One core's graphs and collectives.
+- `fastai_xla.backend.replica`: Run one core's graphs and collectives, in step with the other cores.
 - `fastai_xla.backend.spawn`: Make a `Replica` on every core, or in this process.
 - `fastai_xla.backend.wiring`: Keep a traced graph from running the program of another that torch_xla hashes alike.
-- `fastai_xla.calls`: One call, from the notebook to the workers and back.
+- `fastai_xla.calls`: Take one call from the notebook to the workers and back, and keep the workers warm between calls.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
-- `fastai_xla.checkpoints.attributes`: The state that a fit keeps in the learner, its callbacks and its layers.
-- `fastai_xla.checkpoints.comparison`: The same experiment, or a refusal.
-- `fastai_xla.checkpoints.folder`: Write checkpoints so that one is always whole, and find the newest that is.
-- `fastai_xla.checkpoints.history`: The loss and the rates of every step, saved once each.
-- `fastai_xla.checkpoints.identity.arrays`: Digests of arrays and columns, whole or row by row.
-- `fastai_xla.checkpoints.identity.bytecode`: What a function does, reads and writes, from its instructions.
-- `fastai_xla.checkpoints.identity.datasets`: Describe a loader: its items, its targets and its transforms.
-- `fastai_xla.checkpoints.identity.effects`: Tell an object's settings from its working state, and a callback that trains from one that watches.
-- `fastai_xla.checkpoints.identity.experiment`: All that decides what a fit learns.
-- `fastai_xla.checkpoints.identity.files`: Identify data files, wherever their folder lies.
-- `fastai_xla.checkpoints.identity.values`: Describe any of the user's objects in a text that is the same in every process.
-- `fastai_xla.checkpoints.lineage`: What a learner remembers of the runs that it has been through.
-- `fastai_xla.checkpoints.lock`: Keep a second live run out of a folder.
-- `fastai_xla.checkpoints.order`: What decides the items of the passes to come.
-- `fastai_xla.checkpoints.outline`: A fit's sizes and schedule.
-- `fastai_xla.checkpoints.outputs`: The files that fastai's callbacks write as a fit goes.
-- `fastai_xla.checkpoints.plain`: Values that can be saved, and read again without running code.
-- `fastai_xla.checkpoints.run`: When to save, when to stop, and where to go on.
-- `fastai_xla.checkpoints.state`: All that a fit has come to, gathered from the cores and dealt out again.
-- `fastai_xla.checkpoints.weights`: The weights, the optimizer and the gradients, to the host and back.
-- `fastai_xla.checkpoints.writer`: Write checkpoints beside the training, not in its way.
+- `fastai_xla.checkpoints.attributes`: Find, save and restore the state that a fit keeps in the attributes of the learner, its callbacks and its layers.
+- `fastai_xla.checkpoints.comparison`: Compare each fit with the one that a checkpoint holds, and refuse it if it is another experiment.
+- `fastai_xla.checkpoints.folder`: Write a run's checkpoints so that one is always whole, and find the newest that is.
+- `fastai_xla.checkpoints.history`: Save the lists that gain an entry at every step, such as the recorder's losses, at a cost that does not grow with the fit.
+- `fastai_xla.checkpoints.identity.arrays`: Hash arrays, tensors and Arrow columns by their values, whole or row by row.
+- `fastai_xla.checkpoints.identity.bytecode`: Read a function's bytecode: what it does, which variables it reads, and which attributes it writes.
+- `fastai_xla.checkpoints.identity.datasets`: Describe a loader by its items, its targets, its transforms and its settings, without loading a batch.
+- `fastai_xla.checkpoints.identity.effects`: Tell an object's settings from its working state, and a callback that affects training from one that only watches it.
+- `fastai_xla.checkpoints.identity.experiment`: Describe all that decides what a fit learns: both data sets, their transforms, the model, the loss, the optimizer and the callbacks that affect training.
+- `fastai_xla.checkpoints.identity.files`: Identify data files in a way that survives a move of their folder, and that reads no image.
+- `fastai_xla.checkpoints.identity.values`: Describe any object of an experiment in a short text that is the same in every process, and differs if its settings do.
+- `fastai_xla.checkpoints.lineage`: Remember which checkpointed runs a learner has been through, so that each of its fits is a fit of its own.
+- `fastai_xla.checkpoints.lock`: Keep a second live run out of a checkpoint's folder, without leaving it locked when a run is killed.
+- `fastai_xla.checkpoints.order`: Save and restore what decides the order of the items.
+- `fastai_xla.checkpoints.outline`: Outline a fit: its sizes, its schedule and the shapes of its weights, in words that a refusal can show as they are.
+- `fastai_xla.checkpoints.outputs`: Save and restore the files that fastai's callbacks write.
+- `fastai_xla.checkpoints.plain`: Encode values so that reading them again runs no code.
+- `fastai_xla.checkpoints.run`: Decide when a fit saves, when it stops, and where it goes on.
+- `fastai_xla.checkpoints.state`: Gather all that a fit has come to from the cores, and deal it out to them again.
+- `fastai_xla.checkpoints.weights`: Bring the weights, the optimizer and the gradients to the host for a checkpoint, and load them again.
+- `fastai_xla.checkpoints.writer`: Write checkpoints in a thread, beside the training.
 - `fastai_xla.data.batches`: One core's batches for a pass over a loader: drawn once, loaded ahead, and moved to the device.
 - `fastai_xla.data.errors`: Say which item could not be loaded, and from which file.
 - `fastai_xla.data.feed`: Load and transform batches outside the training process.
 - `fastai_xla.data.images`: Run fastai's stock image transforms as one warp and one table, and send bytes to the device.
-- `fastai_xla.data.indices`: Which items each core reads. Integers only.
+- `fastai_xla.data.indices`: Decide which items each core reads, from integers alone.
 - `fastai_xla.data.padding`: Bring a collator's batches to a few lengths, with more of its own padding.
 - `fastai_xla.data.plan`: What one core is to load in one pass.
 - `fastai_xla.data.relay`: Give every core a batch at every step, however unevenly a stream was split.
-- `fastai_xla.data.shuffles`: What a loader remembers from one epoch for the next.
+- `fastai_xla.data.shuffles`: Read and set the state that a loader keeps from one epoch for the next.
 - `fastai_xla.data.sources`: Split a loader into drawing an order and loading a batch, keeping the loader's own behaviour.
 - `fastai_xla.data.stock_transforms`: Prove that an image transform is fastai's own, in a version whose arithmetic is known.
 - `fastai_xla.data.stream_pass`: Start a stream's readers, take an epoch's steps from them, and say if it fell short.
@@ -69,156 +69,149 @@ Modules:
 - `fastai_xla.data.transfer`: A batch, and its way from the host to the device.
 - `fastai_xla.data.warps`: Gather a batch's geometric and lighting transforms, then resample each image once.
 - `fastai_xla.faults`: Turn what went wrong on a core into an error that says what to do.
-- `fastai_xla.generate.cache`: Keys and values in tensors of one size.
+- `fastai_xla.generate.cache`: A cache of attention's keys and values, in tensors whose size does not change as the text grows.
 - `fastai_xla.generate.choice`: transformers' logits processors and its choice of a token, in fixed shapes.
-- `fastai_xla.generate.decoding`: Answer a request in fixed shapes, with three graphs for each length of prompt.
-- `fastai_xla.generate.forward`: The model's two passes: over the prompts, and over one new token.
+- `fastai_xla.generate.decoding`: Generate text in fixed shapes, with three graphs for each length of prompt.
+- `fastai_xla.generate.forward`: The model's two passes in generation: one over the prompts, and one over a new token.
 - `fastai_xla.generate.interception`: Send a model's own `generate` down the path of fixed shapes, wherever it is called.
 - `fastai_xla.generate.own_path`: Run `generate` as it is, for what fixed shapes cannot do.
 - `fastai_xla.generate.programs`: Trace a function of named tensors once, and run its graph as often as needed.
 - `fastai_xla.generate.request`: What a call of `generate` asks for, and whether fixed shapes can give it.
-- `fastai_xla.generate.sharing`: Batches of a few sizes, dealt to the cores.
+- `fastai_xla.generate.sharing`: Group the prompts into batches of a few sizes, and deal those to the cores.
 - `fastai_xla.generate.split_weights`: Bring the few rows of a decoding step to each weight.
-- `fastai_xla.generate.validation`: Refuse a call that cannot give a right answer.
+- `fastai_xla.generate.validation`: Refuse a call of `generate` that cannot give a right answer.
 - `fastai_xla.generation`: `xla_generate`: a Hugging Face model's `generate`, on every core.
 - `fastai_xla.hf.export`: Pickle a module's classes and functions as its source.
 - `fastai_xla.hf.learner`: A `Learner` for a Hugging Face model, as it is.
-- `fastai_xla.hf.parts`: A collator's dictionary goes in, and fastai sees logits, labels and a loss.
-- `fastai_xla.in_process`: `to_xla`: the plain methods run on XLA, with no workers.
-- `fastai_xla.install`: Versions that do not match, and the pip command that mends them.
-- `fastai_xla.interpretation`: `xla_interpret`: fastai's `Interpretation`, with its passes over the data on the cores.
-- `fastai_xla.jobs.edits`: Bring what jobs write in the user's variables back to the notebook.
-- `fastai_xla.jobs.files`: Keep apart the files that several jobs write under one name.
-- `fastai_xla.jobs.learners`: Run the plain methods of any learner on the job's core.
-- `fastai_xla.jobs.results`: Pack what a job returns, and load it in the notebook.
-- `fastai_xla.jobs.schedule`: Give each free core the next job, and collect what comes back.
-- `fastai_xla.jobs.table`: One live table, with a row for each job.
-- `fastai_xla.jobs.worker`: Call the function on one item.
-- `fastai_xla.learner`: fastai's methods, on every core.
-- `fastai_xla.mapping`: `xla_map`: folds, seeds or a sweep, each on a core of its own.
-- `fastai_xla.objects.code`: Tell the user's code from installed code.
-- `fastai_xla.objects.contents`: The one definition of what an object holds.
-- `fastai_xla.objects.generators`: Read and set the state of a random generator, whichever library it is from.
-- `fastai_xla.objects.left_out`: Find the hooks and the optimizer's attributes that PyTorch's pickles leave out.
-- `fastai_xla.objects.pickling`: cloudpickle, with tensors sent as raw memory.
-- `fastai_xla.objects.reducers`: Send objects whose ordinary pickle fails, or does not load.
-- `fastai_xla.objects.snapshots`: Tell what has changed in an object, and in all that it holds.
+- `fastai_xla.hf.parts`: Adapt a Hugging Face model to fastai: a collator's dictionary goes in, and fastai sees logits, labels and a loss.
+- `fastai_xla.in_process`: `to_xla` and `from_xla`: run a learner's plain methods on XLA in this process, with no workers.
+- `fastai_xla.install`: Find installed packages whose versions do not match, and give the pip command that mends them.
+- `fastai_xla.interpretation`: `xla_interpret` makes one of fastai's `Interpretation` objects whose passes over the data run on the cores.
+- `fastai_xla.jobs.edits`: Bring what the jobs of `xla_map` write in the user's own objects back to the notebook.
+- `fastai_xla.jobs.files`: Keep apart the files that several jobs of `xla_map` write under one name, so that none loads another's weights.
+- `fastai_xla.jobs.learners`: Run the plain methods of every learner in a job of `xla_map` on that job's core.
+- `fastai_xla.jobs.results`: Pack what a job of `xla_map` returns, with its edits, and load them in the notebook.
+- `fastai_xla.jobs.schedule`: Give each free core the next job of `xla_map`, and collect the results and the failures.
+- `fastai_xla.jobs.table`: Show the jobs of `xla_map`: in one live table for someone who is watching, and as a line for each epoch in a log.
+- `fastai_xla.jobs.worker`: Run one job of `xla_map` on its worker: load the call afresh, seed it, call the function on one item, and pack the result.
+- `fastai_xla.learner`: Add the `xla_*` methods to `Learner`, which run fastai's own on every core.
+- `fastai_xla.mapping`: `xla_map` calls a function on each item, each call on a core of its own.
+- `fastai_xla.objects.code`: Tell the user's functions, classes and modules from installed ones, and find the names that a function uses.
+- `fastai_xla.objects.contents`: Say what one object holds directly, and put other contents into it.
+- `fastai_xla.objects.generators`: Read, set and rebuild the state of Python's, NumPy's and PyTorch's random generators in one way.
+- `fastai_xla.objects.left_out`: Find what PyTorch's pickles leave out: the hooks on gradients and on an optimizer's step, and the attributes that have been added to an optimizer.
+- `fastai_xla.objects.pickling`: Pickle anything from a cell, as cloudpickle does, with tensors sent as raw memory.
+- `fastai_xla.objects.snapshots`: Tell what has changed in an object, and in all that it holds, since some moment.
 - `fastai_xla.objects.storages`: Describe, send and rebuild many tensors and arrays at once.
-- `fastai_xla.objects.walk`: Find everything that an object holds.
-- `fastai_xla.ops.attention`: Attention over long texts, a block of scores at a time.
-- `fastai_xla.ops.backward`: Gradients that can be changed in place, and differentiated again.
-- `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, alone or across cores.
-- `fastai_xla.ops.copies`: Copy where PyTorch copies, and into a buffer of its own.
-- `fastai_xla.ops.distances`: Norms of order 0 and infinity, and what is built on them.
-- `fastai_xla.ops.draws`: Dropout and coin tosses at the rate that was asked for.
-- `fastai_xla.ops.embeddings`: `Embedding` and `EmbeddingBag`, with every option.
+- `fastai_xla.objects.walk`: Find everything that an object holds, at any depth, by the definition in `objects.contents`.
+- `fastai_xla.ops.attention`: `scaled_dot_product_attention` in blocks, so that its memory grows with the length of a text and not with the square.
+- `fastai_xla.ops.backward`: The backward pass: gradients that can be changed in place, and gradients of gradients.
+- `fastai_xla.ops.batchnorm`: BatchNorm that matches PyTorch's, on one core or across them.
+- `fastai_xla.ops.distances`: Replacements for norms of order 0 and infinity, and for the distances that are built on norms.
+- `fastai_xla.ops.draws`: Dropout and coin tosses at the rate that was asked for, in any type, with each core making only its own.
+- `fastai_xla.ops.embeddings`: Replacements for `F.embedding` and `F.embedding_bag`, with every option.
 - `fastai_xla.ops.experts`: A mixture of experts, in shapes that do not depend on the routing.
-- `fastai_xla.ops.indexing`: Subscripts and indices that PyTorch takes and XLA does not.
-- `fastai_xla.ops.logits`: The loss and the best class of a large output layer, without its logits.
-- `fastai_xla.ops.matrices`: Linear algebra that XLA gets wrong or leaves to the CPU.
+- `fastai_xla.ops.logits`: Cross-entropy and `argmax` of a large output layer's logits, a block of classes at a time.
 - `fastai_xla.ops.normalization`: Layer, group and instance normalization of values whose mean is large beside their spread.
-- `fastai_xla.ops.reading`: The calls that need a tensor's value on the host.
-- `fastai_xla.ops.registry`: What happens to a PyTorch call on the device, and why.
-- `fastai_xla.ops.replacing`: Put the registry to work, for all code on the device.
+- `fastai_xla.ops.reading`: Entries for the calls that need a tensor's value on the host: comparisons, branches, reads and CPU fallbacks.
+- `fastai_xla.ops.registry`: The registry of the PyTorch functions that are replaced on the device, each with its reason.
+- `fastai_xla.ops.replacing`: Put the registry of replacements to work, for all code on the device.
 - `fastai_xla.ops.resizing`: `F.interpolate` and adaptive average pooling, with PyTorch's numbers.
-- `fastai_xla.ops.routing`: Let each core route its own tokens to the experts.
+- `fastai_xla.ops.routing`: A mixture of experts in which each core routes its own tokens.
 - `fastai_xla.ops.sampling`: `F.grid_sample` and `F.affine_grid`, in the graph and at full precision.
-- `fastai_xla.ops.scattering`: `masked_scatter`, by whole rows.
-- `fastai_xla.ops.sequences`: Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
-- `fastai_xla.ops.unrolling`: Turn a call that takes several numbers into calls that take one.
+- `fastai_xla.ops.scattering`: `masked_scatter`, with its gradient in the graph, and by whole rows where the mask allows.
+- `fastai_xla.ops.sequences`: Replacements for recurrent layers on packed sequences, in shapes that do not depend on the lengths.
+- `fastai_xla.ops.unrolling`: Turn a call that takes several Python numbers into calls that take one each, which replay can make an input of its graph.
 - `fastai_xla.options`: What the user asks of a call, besides fastai's own arguments.
 - `fastai_xla.patches.callouts`: The user's Python that a backward pass calls.
-- `fastai_xla.patches.functions`: An `autograd.Function` in a form that can be replayed.
+- `fastai_xla.patches.functions`: Take an `autograd.Function` apart, in a step that has a tape, so that the step can be replayed.
 - `fastai_xla.patches.gru`: Undo torch_xla's replacement of `nn.GRU`.
-- `fastai_xla.patches.moves`: Keep a weight the same object, wherever it goes.
-- `fastai_xla.patches.recomputation`: `torch.utils.checkpoint` on XLA, whoever calls it.
-- `fastai_xla.patches.settings`: Turn `torch.compile` and inference mode off while a learner runs.
-- `fastai_xla.patches.table`: Everything that is patched in torch or transformers, with one way in and one way out.
-- `fastai_xla.patches.transformers`: What transformers needs in a worker, and on XLA.
-- `fastai_xla.patches.unseen`: Patches that let replay see them.
+- `fastai_xla.patches.moves`: Keep a weight the same object when it moves between XLA and the CPU.
+- `fastai_xla.patches.recomputation`: Make `torch.utils.checkpoint` work on XLA, save memory there, and be replayed.
+- `fastai_xla.patches.settings`: Turn `torch.compile` and inference mode off for code on the device.
+- `fastai_xla.patches.table`: The table of everything that is patched in another library, each with its target and its reason.
+- `fastai_xla.patches.transformers`: Patches that Hugging Face models need in a worker, and on XLA.
+- `fastai_xla.patches.unseen`: Patch the PyTorch calls that bypass `__torch_function__`, so that replay sees them.
 - `fastai_xla.preflight.client`: The process in which `xla_check` traces a learner.
 - `fastai_xla.preflight.compiler`: Compile a program for a TPU on a machine that has none.
 - `fastai_xla.preflight.estimate`: Compile a traced graph for the CPU, without running it, and read what it would cost.
 - `fastai_xla.preflight.hlo`: The arithmetic, the gathers and the operations of a program, from XLA's text of it.
 - `fastai_xla.preflight.replica`: A replica that writes its graphs down in place of running them.
 - `fastai_xla.preflight.server`: Take a learner through a few training and validation steps on a `Capturing` replica.
-- `fastai_xla.preflight.stand_ins`: Tensors in place of those that this machine need not hold, or cannot.
-- `fastai_xla.replay.arguments`: Put a call's arguments into a form that a graph can take at every step.
-- `fastai_xla.replay.backward`: Replay a backward pass that calls the user's Python.
-- `fastai_xla.replay.bundles`: Small tensors that enter and leave a graph as one.
-- `fastai_xla.replay.cache`: The tapes that a learner has recorded, and their compiled graphs.
-- `fastai_xla.replay.dispatch`: What becomes of one PyTorch call in a step.
-- `fastai_xla.replay.examples`: A replayer with no learner around it.
-- `fastai_xla.replay.graph`: Make a compiled graph from a traced step, for any step that follows the same tape.
-- `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from that alone.
-- `fastai_xla.replay.keys`: What makes two PyTorch calls the same call.
-- `fastai_xla.replay.live`: The weights and other state between replayed steps.
-- `fastai_xla.replay.misses`: When to keep trying to replay, and what to tell the user.
-- `fastai_xla.replay.numbers`: Turn an operand that changes from step to step into an input of the graph.
+- `fastai_xla.preflight.stand_ins`: Tensors that stand in for those which `xla_check` need not hold, or cannot.
+- `fastai_xla.replay.arguments`: Put a call's arguments into a form that a replayed graph can take at every step.
+- `fastai_xla.replay.backward`: Replay a backward pass that has *callouts*: Python of the user's that autograd calls, as gradient checkpointing and an `autograd.Function` have.
+- `fastai_xla.replay.bundles`: Bundles: small tensors that enter and leave a replayed graph as one.
+- `fastai_xla.replay.cache`: `GraphCache`: the tapes that a learner's steps have recorded, and the graphs that were compiled from them.
+- `fastai_xla.replay.dispatch`: Send a PyTorch call to where the step's state wants it: to the tape, to the trace, or to the CPU.
+- `fastai_xla.replay.graph`: Make a compiled `Graph` from a traced step, for any step that follows the same tape.
+- `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from the batch alone.
+- `fastai_xla.replay.keys`: The `Key` by which replay compares a PyTorch call with the calls of earlier steps.
+- `fastai_xla.replay.live`: `Live`: the newest values of the weights and other state, between replayed steps.
+- `fastai_xla.replay.misses`: Count the steps that were not replayed, to decide whether a tape is worth keeping and which reasons the report gives.
+- `fastai_xla.replay.numbers`: Turn a Python number that changes from step to step into an input of the replayed graph.
 - `fastai_xla.replay.reader`: Give a step the value of a tensor, and still replay it.
-- `fastai_xla.replay.replayer`: Decide, call by call, whether a step is replayed or traced.
-- `fastai_xla.replay.runner`: Give a compiled graph a step's tensors, and the step its results.
-- `fastai_xla.replay.states`: Following a tape, recording one, or tracing.
-- `fastai_xla.replay.tape`: The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
+- `fastai_xla.replay.replayer`: `Replayer`: run a step's compiled graph again, without tracing it again.
+- `fastai_xla.replay.runner`: `Runner`: give a compiled graph a step's tensors, and the step its results.
+- `fastai_xla.replay.states`: `TapedStep`: the state of the step under way, and the moves from one state to another.
+- `fastai_xla.replay.tape`: `Tape`: the PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
-- `fastai_xla.resume`: `XLAResume`: run the same cell again, and go on from the same step.
+- `fastai_xla.resume`: `XLAResume` saves a fit as it goes, stops it before a time limit, and goes on from the same step when the call is made again.
 - `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.
 - `fastai_xla.tpu.hardware`: What this machine has, and how many cores a run can use.
 - `fastai_xla.tpu.lowering`: Where torch_xla treats an operation differently on a TPU and on XLA:CPU.
-- `fastai_xla.tpu.peaks`: What one core of each TPU can do at most.
 - `fastai_xla.tpu.variables`: The environment that torch_xla needs to use the hardware.
 - `fastai_xla.train.agreement`: Keep every core's copy of the model the same.
-- `fastai_xla.train.arithmetic`: Count the floating-point operations of a step.
+- `fastai_xla.train.arithmetic`: Count the floating-point operations of a step, as PyTorch's `FlopCounterMode` does.
 - `fastai_xla.train.averaging`: Weigh each core's loss, so that the average of the gradients is the gradient of the global batch.
-- `fastai_xla.train.engine`: A process for each core, or one SPMD program on the global batch.
+- `fastai_xla.train.engine`: Choose between a process for each core and one SPMD program on the global batch.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
 - `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
 - `fastai_xla.train.heads`: Take the loss of a large output layer in blocks, and build its logits only if something reads them.
 - `fastai_xla.train.invariance`: Compare a step with and without more padding, and find how long a batch may become.
-- `fastai_xla.train.keeping`: Where the loop lets a checkpoint be written, and a fit begin in the middle.
+- `fastai_xla.train.keeping`: The interface by which a checkpoint is written during a fit, and a fit begins in the middle.
 - `fastai_xla.train.lengths`: Pad batches of mixed lengths where nobody can tell, and say why where somebody could.
 - `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
-- `fastai_xla.train.mirrors`: Keep a device tensor equal to the host memory that it shared before it moved.
-- `fastai_xla.train.passes`: One core's way through a loader, in step with the others.
+- `fastai_xla.train.mirrors`: Keep a tensor on the device equal to the arrays and tensors whose memory it shared on the CPU.
+- `fastai_xla.train.passes`: Take one core through a loader's batches, in step with the other cores.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
-- `fastai_xla.train.profile`: Record a few steps as a timeline, with fastai's events marked.
+- `fastai_xla.train.profile`: Record a few training steps as a timeline that TensorBoard's profiler or Perfetto opens, with fastai's events marked.
 - `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
-- `fastai_xla.train.state`: All that lasts for one step, and all that lasts for one pass, each as one object.
-- `fastai_xla.train.step`: One batch on one core: load, forward, loss, backward, average, update.
+- `fastai_xla.train.state`: All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
+- `fastai_xla.train.step`: Take one batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
 - `fastai_xla.train.unread`: Keep a large batch or prediction out of the step's results.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
-- `fastai_xla.util.channel`: How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
-- `fastai_xla.util.coroutines`: Suspend a function anywhere in its stack, C++ frames included.
+- `fastai_xla.util.channel`: Send Python objects between the notebook, the replicas and the loader processes.
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
 - `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
-- `fastai_xla.util.stats`: What a replica records about a run, and the warnings that follow from it.
+- `fastai_xla.util.stats`: Hold what one replica records about a run: its time, its steps, its compiles and what it found to be slow.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
-- `fastai_xla.workers.board`: What each replica is doing, for the notebook to see.
-- `fastai_xla.workers.link`: A replica's connection to the notebook.
+- `fastai_xla.workers.board`: What each replica is doing, and since when, posted on a `Board` in memory that it shares with the notebook.
+- `fastai_xla.workers.link`: The worker's end of the connection to the notebook.
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
-- `fastai_xla.workers.progress`: fastai's bars and the workers' output, shown once, in the notebook.
-- `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves calls.
-- `fastai_xla.workers.shell`: Figures, `display` and its updates, from a worker to the notebook's cell.
+- `fastai_xla.workers.progress`: Show fastai's bars and the workers' output in the notebook, once and in order.
+- `fastai_xla.workers.server`: The launcher's program, and the loop in which each replica serves the notebook's requests.
+- `fastai_xla.workers.shell`: Bring what a worker draws or displays to the notebook's cell.
 - `fastai_xla.workers.sigterm`: Put off SIGTERM until a checkpoint is written.
 - `fastai_xla.workers.stalls`: Tell a core that is stuck from one that is slow.
-- `fastai_xla.workers.transfer.answering`: Pack a worker's changes and its result for the notebook.
-- `fastai_xla.workers.transfer.answers`: Keep a worker's answers in the notebook, and restore the learner from the last.
-- `fastai_xla.workers.transfer.arena`: The shared memory in which a call travels.
-- `fastai_xla.workers.transfer.changes`: Find what a call has changed in the objects that it was given.
-- `fastai_xla.workers.transfer.modules`: Send the modules that the user has written as the notebook has them.
-- `fastai_xla.workers.transfer.parcel`: Pack a call, with its learner whole.
+- `fastai_xla.workers.transfer.answering`: Pack a worker's updates, and the result of its call, as an answer for the notebook.
+- `fastai_xla.workers.transfer.answers`: Keep a worker's answers in the notebook, and make the changes of the last one in the user's own objects.
+- `fastai_xla.workers.transfer.arena`: Carry a call's buffers to the workers in shared memory.
+- `fastai_xla.workers.transfer.changes`: Find, on a worker, what a call has changed in the objects that it was given, and list the updates that make the same changes in the notebook.
+- `fastai_xla.workers.transfer.modules`: Send the modules that the user has written as the notebook has them, and not as they are on disk.
+- `fastai_xla.workers.transfer.parcel`: Pack a call in the notebook, with its learner whole.
 - `fastai_xla.workers.transfer.remote_call`: What the notebook asks every core to do.
 - `fastai_xla.workers.transfer.resident`: Leave split weights on the chips from one call to the next.
-- `fastai_xla.workers.transfer.series`: Send a growing list of numbers a part at a time.
-- `fastai_xla.workers.transfer.surroundings`: What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
-- `fastai_xla.workers.transfer.unpacking`: Load a call on one core.
+- `fastai_xla.workers.transfer.series`: Send each number of a growing list once, though every epoch's answer holds the whole list.
+- `fastai_xla.workers.transfer.surroundings`: Carry what a call needs of the notebook's process, besides the learner, to the workers.
+- `fastai_xla.workers.transfer.unpacking`: Load the call that `workers.transfer.parcel` has packed, on one core.
 - `fastai_xla.workers.transfer.updates`: Make a worker's changes in the notebook's own objects.
-- `fastai_xla.workers.transfer.user_patches`: What the notebook's process has changed in installed code.
-- `fastai_xla.workers.transfer.weights`: Tell which weights are still as the notebook has them."""
+- `fastai_xla.workers.transfer.user_patches`: Find what the notebook's process has changed in installed code, and make the same changes on a worker.
+- `fastai_xla.workers.transfer.weights`: Tell which weights are still as the notebook has them, so that they need not be sent back."""
 
 __version__ = "0.1.0"

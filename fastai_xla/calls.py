@@ -1,6 +1,4 @@
-"""One call, from the notebook to the workers and back.
-
-Take one call from the notebook to the workers and back, and keep the workers warm between calls.
+"""Take one call from the notebook to the workers and back, and keep the workers warm between calls.
 
 There is one set of workers, because there is one set of chips: a pool that works on all of them together, or for `xla_map` a
 pool on each. They serve until a call asks for others, is interrupted, or fails in a way that leaves the cores out of step.

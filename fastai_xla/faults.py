@@ -1,7 +1,5 @@
 """Turn what went wrong on a core into an error that says what to do.
 
-Turn what went wrong on a core into an error that says what to do.
-
 A worker's own exception may not survive pickling, and a process that dies leaves only an exit code and its output. So
 every failure reaches the user as one type of error, which is built here from text."""
 

@@ -1,6 +1,4 @@
-"""`to_xla`: the plain methods run on XLA, with no workers.
-
-`to_xla` and `from_xla`: run a learner's plain methods on XLA in this process, with no workers.
+"""`to_xla` and `from_xla`: run a learner's plain methods on XLA in this process, with no workers.
 
 With `to_xla`, `bs` is the whole batch, as with fastai's `to_parallel`, and SPMD splits each batch across the cores.
 BatchNorm therefore sees the whole batch. `save` and `export` write CPU tensors, and the learner stays on the

@@ -1,4 +1,4 @@
-"""Versions that do not match, and the pip command that mends them.
+"""Find installed packages whose versions do not match, and give the pip command that mends them.
 
 torch_xla and torchvision are each built against one release of torch. torch_xla does not declare which, so pip can
 break the set without a warning, and the next import ends in `undefined symbol`. These checks read package metadata

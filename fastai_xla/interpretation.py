@@ -1,6 +1,4 @@
-"""`xla_interpret`: fastai's `Interpretation`, with its passes over the data on the cores.
-
-`xla_interpret` makes one of fastai's `Interpretation` objects whose passes over the data run on the cores.
+"""`xla_interpret` makes one of fastai's `Interpretation` objects whose passes over the data run on the cores.
 
 An interpretation keeps only the losses, and asks its learner for predictions again for each confusion matrix, report or
 plot. So it is given a stand-in for the learner, which answers those calls with the `xla_*` methods. That serves a

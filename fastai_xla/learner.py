@@ -1,4 +1,4 @@
-"""fastai's methods, on every core.
+"""Add the `xla_*` methods to `Learner`, which run fastai's own on every core.
 
 `xla_run` is the general call. `bs` is per core, as with fastai's `distrib_ctx`. When it returns, the learner in the
 notebook has everything that happened to core 0's: weights, optimizer, recorder, the callbacks' state and the

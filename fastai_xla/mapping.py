@@ -1,7 +1,7 @@
-"""`xla_map`: folds, seeds or a sweep, each on a core of its own.
+"""`xla_map` calls a function on each item, each call on a core of its own.
 
-`xla_map` calls a function on each item, each call on a core of its own. It suits models that are too small to fill all
-the cores at once: five folds, eight seeds or eight learning rates then take about as long as one.
+It suits models that are too small to fill all the cores at once: five folds, eight seeds or eight learning rates then take
+about as long as one.
 
 This module checks the call, packs it once for all jobs, and turns what comes back into a list or an error. The parts are
 in `jobs`."""

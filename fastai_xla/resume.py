@@ -1,8 +1,6 @@
-"""`XLAResume`: run the same cell again, and go on from the same step.
+"""`XLAResume` saves a fit as it goes, stops it before a time limit, and goes on from the same step when the call is made again.
 
-`XLAResume` saves a fit as it goes, stops it before a time limit, and goes on from the same step when the call is made
-again. It works in the `xla_*` fit methods, in `xla_run`, and after `to_xla`. A checkpoint of another experiment
-is refused.
+It works in the `xla_*` fit methods, in `xla_run`, and after `to_xla`. A checkpoint of another experiment is refused.
 
 Plain fastai cannot begin an epoch in the middle, and its loaders cannot repeat a batch's random transforms, so a plain `fit`
 refuses the callback."""

@@ -1,4 +1,4 @@
-"""Which of their handlers can run as they are, and what runs in place of the others.
+"""Say which handlers of fastai's callbacks can run on the device as they are, and what runs in place of the others.
 
 A handler is known by its name and its fingerprint, so a subclass keeps those that it inherits. A known one decides
 from numbers that all cores share, and needs no vote. Any other counts as the user's code.

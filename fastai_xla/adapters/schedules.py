@@ -1,4 +1,4 @@
-"""A schedule's value, without tensors.
+"""Compute the value of one of fastai's schedules without tensors.
 
 fastai's `combine_scheds`, which every one-cycle fit calls twice a step, finds its place with a dozen operations on CPU
 tensors. That takes a tenth of a small model's step. The same float32 arithmetic in NumPy gives the same bits."""

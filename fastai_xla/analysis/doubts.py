@@ -1,7 +1,5 @@
 """Find the parts of a learner that might tell a core's share of a batch from the batch.
 
-Find the parts of a learner that might tell a core's share of a batch from the batch.
-
 A process for each core gives plain fastai's result only if every layer, loss and callback treats each item by itself. No
 trial run can show that, because Python may do something else in a later epoch. So the proof goes by who wrote the code. The
 layers, losses and callbacks of PyTorch, fastai, torchvision and timm are known, with the few exceptions listed here, and any

@@ -1,7 +1,5 @@
 """Refuse a step that needs the whole batch, on a core that has only its share.
 
-Refuse a step that needs the whole batch, on a core that has only its share.
-
 SPMD cannot serve every learner that has `doubts`: a pod slice, a function in `xla_run` and code that uses its own rank
 need a process for each core. There a `Watcher` follows every training step, and whatever is seen to use more than one item
 at a time ends up at `Guard.found`. That raises before the step is applied. With `spmd=False` the user has accepted shares,

@@ -1,7 +1,5 @@
 """Find where a model or a callback makes the loss other than a mean over the batch's items.
 
-Find where a model or a callback makes the loss other than a mean over the batch's items.
-
 With a process for each core, such code cannot be given the global batch, as a loss function can, so the step is refused. A
 `Watcher` follows the batch through a whole step, to each backward pass. It finds sums over the batch, means over a part that
 a mask or an index has chosen, whatever is not linear in a figure of the whole batch, a factor that is the number of items,

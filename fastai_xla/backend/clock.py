@@ -1,6 +1,4 @@
-"""Where one core's time goes, and what torch_xla has counted meanwhile.
-
-Keep the record of where one core's time goes, and read what torch_xla has counted meanwhile.
+"""Keep the record of where one core's time goes, and read what torch_xla has counted meanwhile.
 
 Every second is booked to one phase, such as tracing or waiting for data. A compile happens inside another call, so its time is
 taken out of the phase that it fell in. The link hears of each phase, so that the notebook can tell a compile from a hang."""

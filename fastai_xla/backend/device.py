@@ -1,6 +1,4 @@
-"""Move tensors to and from one replica's device.
-
-Move tensors and batches to and from one replica's device.
+"""Move tensors and batches to and from one replica's device.
 
 With a process for each core, the device is one core. Under SPMD it is a mesh of all the cores, which splits or copies each
 tensor as it arrives. Nothing here involves another replica."""

@@ -1,6 +1,4 @@
-"""What a replica needs of the process that it runs in.
-
-Say what a replica needs of the process that it runs in.
+"""Say what a replica needs of the process that it runs in.
 
 A worker's link leads to the notebook and to the other workers. A `LocalLink` serves a replica that runs in the user's own
 process, as after `to_xla`."""

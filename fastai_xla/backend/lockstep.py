@@ -1,4 +1,4 @@
-"""Makes replicas that are threads of one process take turns.
+"""Make replicas that are threads of one process take turns.
 
 On XLA:CPU `xmp.spawn` runs every replica as a thread, and on a TPU v2 or v3 two of them. Collectives between such
 threads work under these conditions:

@@ -1,7 +1,5 @@
 """Work through large tensors a block at a time, in one of XLA's own loops.
 
-A loop over blocks of tensors that stays a loop in the compiled program.
-
 A Python loop would be unrolled into the graph. That is slow to compile, and leaves the compiler free to hold all the blocks'
 results at once. `over_blocks` traces its body once, on placeholders, and puts it in a `while`. It does what this does:
 

@@ -1,6 +1,4 @@
-"""A `TorchFunctionMode` that stays on beneath all others.
-
-A `TorchFunctionMode` that stays on beneath all others, for the code that uses the device outside a step.
+"""A `TorchFunctionMode` that stays on beneath all others, for the code that uses the device outside a step.
 
 PyTorch keeps a thread's modes on a stack, and expects them to leave in order. One that lasts from `to_xla` to `from_xla` cannot,
 so it goes in at the bottom and is taken out wherever it is. Code that looks its calls up by itself, as a step does, sets such

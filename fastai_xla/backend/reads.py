@@ -1,7 +1,5 @@
 """Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
 
-Find the calls that need a tensor's value on the host, and keep them from running a collective twice.
-
 A *read*, such as `.item()`, and a *fallback*, an operation that XLA hands to the CPU, both run the graph behind their
 tensor at once, and leave it pending. A collective in that graph would run again with the step, and on one core alone if
 only that core reads. So while a collective is pending, `ReadDetector` runs the step's graph, with the other cores, before

@@ -1,7 +1,6 @@
-"""One core's graphs and collectives.
+"""Run one core's graphs and collectives, in step with the other cores.
 
-Run one core's graphs and collectives, in step with the other cores. The training code knows torch_xla through the `Replica`
-alone, which has its `Clock` and its `Device` as base classes.
+The training code knows torch_xla through the `Replica` alone, which has its `Clock` and its `Device` as base classes.
 
 A collective is traced into the step's graph, so that a step is one graph. Every core must run each collective exactly once,
 and replicas that are threads must also run one and the same executable. So the cores meet on the host before they trace a

@@ -1,7 +1,5 @@
 """Keep a traced graph from running the program of another that torch_xla hashes alike.
 
-Keep a traced graph from running the program of another that torch_xla hashes alike.
-
 The remedy is `Graphs.wiring` of the graph's outputs, which costs as much as tracing them. So the calls of a trace are
 folded into a quick *outline*, of which tensor each has taken, and the wiring is worked out once for each outline. The outline
 itself would not do for the hash: a call whose result nothing uses would change it, and so cost a compile."""

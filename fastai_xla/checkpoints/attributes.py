@@ -1,6 +1,4 @@
-"""The state that a fit keeps in the learner, its callbacks and its layers.
-
-Find, save and restore the state that a fit keeps in the attributes of the learner, its callbacks and its layers.
+"""Find, save and restore the state that a fit keeps in the attributes of the learner, its callbacks and its layers.
 
 Callbacks have no `state_dict`. What they remember is in their attributes, beside their settings, and so it is with a
 language model's hidden state. The two are told apart by watching: an attribute is state once it differs from what it was

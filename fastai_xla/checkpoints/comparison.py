@@ -1,6 +1,4 @@
-"""The same experiment, or a refusal.
-
-Compare each fit with the one that a checkpoint holds, and refuse it if it is another experiment.
+"""Compare each fit with the one that a checkpoint holds, and refuse it if it is another experiment.
 
 Training changes some settings itself: a callback may lower the dropout, and a schedule leaves its last momentum behind. So
 the experiment is described again at each save, and the checkpoint lists what has changed. A new learner must have those

@@ -1,6 +1,4 @@
-"""Write checkpoints so that one is always whole, and find the newest that is.
-
-Write a run's checkpoints so that one is always whole, and find the newest that is.
+"""Write a run's checkpoints so that one is always whole, and find the newest that is.
 
 | File | Holds |
 | --- | --- |

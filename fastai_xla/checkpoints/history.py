@@ -1,6 +1,4 @@
-"""The loss and the rates of every step, saved once each.
-
-Save the lists that gain an entry at every step, such as the recorder's losses, at a cost that does not grow with the fit.
+"""Save the lists that gain an entry at every step, such as the recorder's losses, at a cost that does not grow with the fit.
 
 Each checkpoint adds a record of the entries that are new, and the folder appends it to one file. A checkpoint's history is
 the part of that file that was there when it was written."""

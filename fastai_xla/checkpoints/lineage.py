@@ -1,6 +1,4 @@
-"""What a learner remembers of the runs that it has been through.
-
-Remember which checkpointed runs a learner has been through, so that each of its fits is a fit of its own.
+"""Remember which checkpointed runs a learner has been through, so that each of its fits is a fit of its own.
 
 The same call means "go on" to a learner that has not finished that run, and "train some more" to one that has. Its next
 run is then saved in `fit2`, inside the first one's folder, and so on. In a new kernel each call finds its own result again.

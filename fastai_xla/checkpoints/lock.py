@@ -1,6 +1,4 @@
-"""Keep a second live run out of a folder.
-
-Keep a second live run out of a checkpoint's folder, without leaving it locked when a run is killed.
+"""Keep a second live run out of a checkpoint's folder, without leaving it locked when a run is killed.
 
 A mounted Drive has no file locks, and two machines may mount one. So each run writes a file of its own, and then looks for
 the others'. The file names its process, which settles the matter on the same machine. For other machines it holds the

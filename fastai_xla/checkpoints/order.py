@@ -1,6 +1,4 @@
-"""What decides the items of the passes to come.
-
-Save and restore what decides the order of the items.
+"""Save and restore what decides the order of the items.
 
 An epoch's order is not saved. What it is drawn from is: the global generators, and the generators and counters in the
 loaders, as they were just before the draw. A resumed pass then draws the same order, and leaves out its first steps.

@@ -1,6 +1,4 @@
-"""A fit's sizes and schedule.
-
-Outline a fit: its sizes, its schedule and the shapes of its weights, in words that a refusal can show as they are.
+"""Outline a fit: its sizes, its schedule and the shapes of its weights, in words that a refusal can show as they are.
 
 A step's number means nothing if these differ. The number of cores is no part of them. Checkpoints of every format hold an
 outline, so its words must not change.

@@ -1,6 +1,4 @@
-"""The files that fastai's callbacks write as a fit goes.
-
-Save and restore the files that fastai's callbacks write.
+"""Save and restore the files that fastai's callbacks write.
 
 `CSVLogger` empties its file as a fit begins, and `SaveModelCallback` loads its best model as the fit ends. A new session
 may have neither file, or one from later than the checkpoint. So a checkpoint has the log's text and a copy of the best

@@ -1,6 +1,4 @@
-"""Values that can be saved, and read again without running code.
-
-Encode values so that reading them again runs no code.
+"""Encode values so that reading them again runs no code.
 
 A pickle can hold anything, and so can run anything as it loads. A value is saved here as JSON text and a list of tensors,
 which `torch.load(weights_only=True)` reads. Whatever JSON lacks is written as `{kind: contents}`, and only the kinds in

@@ -1,6 +1,4 @@
-"""When to save, when to stop, and where to go on.
-
-Decide when a fit saves, when it stops, and where it goes on.
+"""Decide when a fit saves, when it stops, and where it goes on.
 
 A run is the fits of one call that share a folder: one, or the two of `fine_tune`. A fit from before the checkpoint is left
 out whole, and so are the finished epochs of its own fit, without their events.

@@ -1,6 +1,4 @@
-"""All that a fit has come to, gathered from the cores and dealt out again.
-
-Gather all that a fit has come to from the cores, and deal it out to them again.
+"""Gather all that a fit has come to from the cores, and deal it out to them again.
 
 Core 0 has the weights, the optimizer and the gradients for all. But in the middle of an epoch each core has things of its
 own: random generators, BatchNorm's statistics, a language model's hidden state, a callback's count. A checkpoint holds

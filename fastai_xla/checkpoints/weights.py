@@ -1,6 +1,4 @@
-"""The weights, the optimizer and the gradients, to the host and back.
-
-Bring the weights, the optimizer and the gradients to the host for a checkpoint, and load them again.
+"""Bring the weights, the optimizer and the gradients to the host for a checkpoint, and load them again.
 
 The weights and the optimizer are saved as fastai's `save_model` lays them out. Weights that are not trained are set aside
 the first time that there are any, and left out of every checkpoint for as long as they stay as they were. `requires_grad`

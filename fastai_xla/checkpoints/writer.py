@@ -1,6 +1,4 @@
-"""Write checkpoints beside the training, not in its way.
-
-Write checkpoints in a thread, beside the training.
+"""Write checkpoints in a thread, beside the training.
 
 The cores wait only while the tensors are copied to the host. A thread then writes them. If the disk is slower than the
 checkpoints come, the one that is waiting gives way to the newer, so at most two are in memory."""

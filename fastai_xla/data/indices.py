@@ -1,4 +1,4 @@
-"""Which items each core reads. Integers only.
+"""Decide which items each core reads, from integers alone.
 
 Training cuts one order into global batches, drops the incomplete one, and gives each core its part of each. Every
 core therefore takes the same number of steps.

@@ -1,6 +1,4 @@
-"""What a loader remembers from one epoch for the next.
-
-Read and set the state that a loader keeps from one epoch for the next.
+"""Read and set the state that a loader keeps from one epoch for the next.
 
 An epoch's order depends on generators and counters in the loader and its samplers. They go from core 0 to every core
 at the start of a pass, and back to the notebook.

@@ -1,4 +1,4 @@
-"""Keys and values in tensors of one size.
+"""A cache of attention's keys and values, in tensors whose size does not change as the text grows.
 
 transformers' `StaticCache` counts a sliding window's tokens in Python, so its graph changes with each token. A `Layer`
 has room for the whole text, and is written at a position that is a tensor. The model's own mask then makes the window.

@@ -1,4 +1,4 @@
-"""Answer a request in fixed shapes, with three graphs for each length of prompt.
+"""Generate text in fixed shapes, with three graphs for each length of prompt.
 
 The prompts are sorted by length, the longest first, and each batch is padded to one of a few lengths. One graph reads a
 batch's prompts, one chooses a token for each row, and one adds that token to the cache. The host starts the last two in

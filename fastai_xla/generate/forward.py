@@ -1,4 +1,4 @@
-"""The model's two passes: over the prompts, and over one new token.
+"""The model's two passes in generation: one over the prompts, and one over a new token.
 
 Each is a function from named tensors to named tensors, in which every number that moves is a tensor. The model's own
 `forward` does the work, masks included.

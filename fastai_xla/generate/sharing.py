@@ -1,4 +1,4 @@
-"""Batches of a few sizes, dealt to the cores.
+"""Group the prompts into batches of a few sizes, and deal those to the cores.
 
 Under `xla_generate` every core has all the prompts, takes its turn of the batches, and ends with all the answers. In a
 callback or a metric a core may have prompts of its own, or be the only one to call, so there each works alone."""

@@ -1,4 +1,4 @@
-"""Refuse a call that cannot give a right answer.
+"""Refuse a call of `generate` that cannot give a right answer.
 
 These checks need the host alone, so `xla_generate` makes them before any worker starts. XLA itself would say nothing of a
 token or a position that is not in its table."""

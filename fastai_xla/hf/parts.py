@@ -1,4 +1,4 @@
-"""A collator's dictionary goes in, and fastai sees logits, labels and a loss.
+"""Adapt a Hugging Face model to fastai: a collator's dictionary goes in, and fastai sees logits, labels and a loss.
 
 fastai calls `model(*xb)`, then `loss_func(pred, *yb)`. A model of transformers takes keywords, labels among them, and returns
 its logits and its loss in one object. These parts join the two, and leave the loaders and fastai's step as they are:

@@ -1,6 +1,4 @@
-"""Bring what jobs write in the user's variables back to the notebook.
-
-Bring what the jobs of `xla_map` write in the user's own objects back to the notebook.
+"""Bring what the jobs of `xla_map` write in the user's own objects back to the notebook.
 
 Each job has its own copy of all that the function uses, so `scores.append(score)` or `oof[valid] = preds` changes only
 that copy. The job lists its changes as edits, and the notebook makes those of all jobs, in the order of the items.

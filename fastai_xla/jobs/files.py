@@ -1,6 +1,4 @@
-"""Keep apart the files that several jobs write under one name.
-
-Keep apart the files that several jobs of `xla_map` write under one name, so that none loads another's weights.
+"""Keep apart the files that several jobs of `xla_map` write under one name, so that none loads another's weights.
 
 The first job to write a name gets it. Any other writes `model-job3.pth` beside `model.pth`, and reads that back when it
 asks for `model.pth`. A job that asks for a file which only other jobs have written gets an error. This holds for

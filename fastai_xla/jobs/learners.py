@@ -1,6 +1,4 @@
-"""Run the plain methods of any learner on the job's core.
-
-Run the plain methods of every learner in a job of `xla_map` on that job's core.
+"""Run the plain methods of every learner in a job of `xla_map` on that job's core.
 
 A learner is on the device only while one of its methods runs. In between it is an ordinary learner on the CPU, so the
 job's own code may call the model, change a layer or copy the weights as it would in the notebook. The compiled graphs

@@ -1,6 +1,4 @@
-"""Pack what a job returns, and load it in the notebook.
-
-Pack what a job of `xla_map` returns, with its edits, and load them in the notebook.
+"""Pack what a job of `xla_map` returns, with its edits, and load them in the notebook.
 
 What the job was given and has not changed is named by its position, and is the notebook's own object on arrival. So five
 learners over one dataset come back with no copy of it, and an instance of a class from a cell has that very class. All

@@ -1,6 +1,4 @@
-"""Give each free core the next job, and collect what comes back.
-
-Give each free core the next job of `xla_map`, and collect the results and the failures.
+"""Give each free core the next job of `xla_map`, and collect the results and the failures.
 
 Each core has a pool of its own, whose one process knows nothing of the other chips. So there is no collective, and a job
 that raises or is killed costs no other. A worker that cannot serve again is replaced when its core's next job is due. A

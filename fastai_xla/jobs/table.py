@@ -1,6 +1,4 @@
-"""One live table, with a row for each job.
-
-Show the jobs of `xla_map`: in one live table for someone who is watching, and as a line for each epoch in a log.
+"""Show the jobs of `xla_map`: in one live table for someone who is watching, and as a line for each epoch in a log.
 
 A job's learners draw fastai's own bars, as in any call. Its `JobDisplay` reads the epoch, the losses and the metrics from
 those, and draws none of them. What a job prints appears in whole lines, after its item."""

@@ -1,6 +1,4 @@
-"""Call the function on one item.
-
-Run one job of `xla_map` on its worker: load the call afresh, seed it, call the function on one item, and pack the result.
+"""Run one job of `xla_map` on its worker: load the call afresh, seed it, call the function on one item, and pack the result.
 
 Every job loads the same parcel from shared memory, copy-on-write. So no job sees what an earlier one has done, and large
 arrays are held once for all workers."""

@@ -1,6 +1,4 @@
-"""Tell the user's code from installed code.
-
-Tell the user's functions, classes and modules from installed ones, and find the names that a function uses.
+"""Tell the user's functions, classes and modules from installed ones, and find the names that a function uses.
 
 Installed code is the same in every process, so it is taken as it is. The user's own code is state: it is sent to the
 workers by value, and its globals and class attributes count among what an object holds."""

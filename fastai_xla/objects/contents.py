@@ -1,7 +1,6 @@
-"""The one definition of what an object holds.
+"""Say what one object holds directly, and put other contents into it.
 
-Say what one object holds directly, and put other contents into it. Everything that looks through the user's objects
-uses this definition, so that all agree, and it has no limit on size.
+Everything that looks through the user's objects uses this definition, so that all agree, and it has no limit on size.
 
 An object holds its class, its *entries* and its *attributes*:
 

@@ -1,6 +1,4 @@
-"""Read and set the state of a random generator, whichever library it is from.
-
-Read, set and rebuild the state of Python's, NumPy's and PyTorch's random generators in one way.
+"""Read, set and rebuild the state of Python's, NumPy's and PyTorch's random generators in one way.
 
 A state is plain data: tuples, dictionaries, numbers, arrays or a tensor. Checkpoints store it under the names in `KINDS`,
 so neither those nor the states may change. `util.seeds` handles the three global generators."""

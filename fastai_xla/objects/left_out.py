@@ -1,7 +1,4 @@
-"""Find the hooks and the optimizer's attributes that PyTorch's pickles leave out.
-
-Find what PyTorch's pickles leave out: the hooks on gradients and on an optimizer's step, and the attributes that have been
-added to an optimizer.
+"""Find what PyTorch's pickles leave out: the hooks on gradients and on an optimizer's step, and the attributes that have been added to an optimizer.
 
 A copy without them would train otherwise, and say nothing. So they are sent too. Hooks for a whole process are not, because
 replicas may share one: a call warns of them."""

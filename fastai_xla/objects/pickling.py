@@ -1,6 +1,4 @@
-"""cloudpickle, with tensors sent as raw memory.
-
-Pickle anything from a cell, as cloudpickle does, with tensors sent as raw memory.
+"""Pickle anything from a cell, as cloudpickle does, with tensors sent as raw memory.
 
 PyTorch pickles each tensor through `torch.save`, which is slow and copies it. Here a storage is a buffer, and a
 large one stays out of the stream, for a `Channel` or an `Arena` to carry. Tensors on a device arrive on the CPU.

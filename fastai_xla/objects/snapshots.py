@@ -1,6 +1,4 @@
-"""Tell what has changed in an object, and in all that it holds.
-
-Tell what has changed in an object, and in all that it holds, since some moment.
+"""Tell what has changed in an object, and in all that it holds, since some moment.
 
 A `Snapshot` decides what goes back to the notebook and whether loader processes are stale, so it has no limit on size
 and guesses nothing. A container or an instance is compared entry by entry. The memory of tensors and arrays is hashed,

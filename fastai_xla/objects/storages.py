@@ -1,7 +1,5 @@
 """Describe, send and rebuild many tensors and arrays at once.
 
-Describe, send and rebuild many tensors and arrays at once.
-
 A dataset is often a list of small tensors that are all views of a few large ones. Pickling them one at a time takes
 longer than an epoch, so their layouts are read a column at a time, and evenly spaced views are made again by one
 `unbind`.

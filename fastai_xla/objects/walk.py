@@ -1,6 +1,4 @@
-"""Find everything that an object holds.
-
-Find everything that an object holds, at any depth, by the definition in `objects.contents`.
+"""Find everything that an object holds, at any depth, by the definition in `objects.contents`.
 
 `Holdings` is the quick way. A dataset can be a list of 100,000 items, so it handles a whole class at a time and builds no
 paths. `walk` finds the same objects one by one, each with a path such as `learn.model.layers[2]`, for a message or a key."""

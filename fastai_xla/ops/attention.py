@@ -1,6 +1,4 @@
-"""Attention over long texts, a block of scores at a time.
-
-`scaled_dot_product_attention` in blocks, so that its memory grows with the length of a text and not with the square.
+"""`scaled_dot_product_attention` in blocks, so that its memory grows with the length of a text and not with the square.
 
 On XLA, PyTorch builds the whole matrix of scores and keeps it for the backward pass. Here one of XLA's loops visits pairs
 of a block of queries and a block of keys, with a running softmax as in FlashAttention. Each query keeps its largest score

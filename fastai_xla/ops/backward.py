@@ -1,6 +1,4 @@
-"""Gradients that can be changed in place, and differentiated again.
-
-The backward pass: gradients that can be changed in place, and gradients of gradients.
+"""The backward pass: gradients that can be changed in place, and gradients of gradients.
 
 torch_xla gives `einsum` and max pooling a backward pass of its own, which autograd cannot differentiate. With
 `create_graph=True` their share of the second gradient would be left out, with no error. Their replacements therefore return

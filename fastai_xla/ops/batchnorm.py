@@ -1,6 +1,4 @@
-"""BatchNorm that matches PyTorch's, alone or across cores.
-
-BatchNorm that matches PyTorch's, on one core or across them.
+"""BatchNorm that matches PyTorch's, on one core or across them.
 
 XLA stores the biased variance in `running_var`, where PyTorch stores the unbiased one. The correction, and the sharing of
 statistics for `sync_bn=True`, replace the call of `F.batch_norm`. That way they also serve layers with a `forward` of their

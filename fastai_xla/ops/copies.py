@@ -1,6 +1,4 @@
-"""Copy where PyTorch copies, and into a buffer of its own.
-
-Replacements that copy where PyTorch copies, and into a buffer of the copy's own.
+"""Replacements that copy where PyTorch copies, and into a buffer of the copy's own.
 
 XLA's tensors have no strides, so what PyTorch would do with a view is found out on the `meta` device."""
 

@@ -1,6 +1,4 @@
-"""Norms of order 0 and infinity, and what is built on them.
-
-Replacements for norms of order 0 and infinity, and for the distances that are built on norms.
+"""Replacements for norms of order 0 and infinity, and for the distances that are built on norms.
 
 Many Euclidean distances are computed from a matrix product, as the small difference of large numbers. A TPU rounds a product's
 inputs to bfloat16, which would put a point at a distance of 1 from itself. So each input is split into three parts that

@@ -1,6 +1,4 @@
-"""Dropout and coin tosses at the rate that was asked for.
-
-Dropout and coin tosses at the rate that was asked for, in any type, with each core making only its own.
+"""Dropout and coin tosses at the rate that was asked for, in any type, with each core making only its own.
 
 XLA cannot split its generator among the cores. Under SPMD every core would make the bits of the whole batch, and keep its own
 rows. So a large mask draws one number for each index of each axis, and an element's bits are a hash of its indices' numbers.

@@ -1,6 +1,4 @@
-"""`Embedding` and `EmbeddingBag`, with every option.
-
-Replacements for `F.embedding` and `F.embedding_bag`, with every option.
+"""Replacements for `F.embedding` and `F.embedding_bag`, with every option.
 
 XLA has no sparse tensors, so `sparse=True` gives a dense gradient with the same values. Bags and `max_norm`, which XLA
 leaves to the CPU, are written with masks, so that their shapes are fixed.

@@ -1,7 +1,5 @@
 """A mixture of experts, in shapes that do not depend on the routing.
 
-A mixture of experts, in shapes that do not depend on the routing.
-
 transformers sorts the tokens by expert, counts them with `histc`, and multiplies each run of rows by its expert's matrix with
 `_grouped_mm`. XLA has neither, and the runs have other lengths at every step.
 

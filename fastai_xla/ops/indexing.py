@@ -1,6 +1,4 @@
-"""Subscripts and indices that PyTorch takes and XLA does not.
-
-Replacements for the subscripts and indices that PyTorch takes and XLA does not.
+"""Replacements for the subscripts and indices that PyTorch takes and XLA does not.
 
 Most call PyTorch's own function, with equal arguments that XLA accepts."""
 

@@ -1,6 +1,4 @@
-"""The loss and the best class of a large output layer, without its logits.
-
-Cross-entropy and `argmax` of a large output layer's logits, a block of classes at a time.
+"""Cross-entropy and `argmax` of a large output layer's logits, a block of classes at a time.
 
 A language model's logits have an entry for each token and each word, and are the largest tensor of its step. `Logits` holds
 what they are made of. One of XLA's loops goes through the classes with a running softmax, and the backward pass computes each

@@ -1,6 +1,4 @@
-"""Linear algebra that XLA gets wrong or leaves to the CPU.
-
-Replacements for linear algebra that XLA gets wrong or leaves to the CPU.
+"""Replacements for linear algebra that XLA gets wrong or leaves to the CPU.
 
 What XLA gets wrong and has no formula for is made a CPU fallback: slow, right, and named in the report."""
 

@@ -1,7 +1,5 @@
 """Layer, group and instance normalization of values whose mean is large beside their spread.
 
-Layer, group and instance normalization of values whose mean is large beside their spread.
-
 XLA takes a variance as the mean of the squares less the square of the mean. In float32 that leaves nothing of a spread of 0.1
 around 1,000. Normalization ignores a shift, and so does its gradient. So XLA's own operation is kept, and is given values from
 which their mean has been taken. Half precision has too few digits to be affected, since the sums are made in float32."""

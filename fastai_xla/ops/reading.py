@@ -1,6 +1,4 @@
-"""The calls that need a tensor's value on the host.
-
-Entries for the calls that need a tensor's value on the host: comparisons, branches, reads and CPU fallbacks.
+"""Entries for the calls that need a tensor's value on the host: comparisons, branches, reads and CPU fallbacks.
 
 A comparison computes a flag and reads that, so its step can be replayed, and the host answers a question about the batch alone.
 A read or a fallback runs a graph, which is first told apart from others by its wiring (see `backend.wiring`)."""

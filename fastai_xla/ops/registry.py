@@ -1,6 +1,4 @@
-"""What happens to a PyTorch call on the device, and why.
-
-The registry of the PyTorch functions that are replaced on the device, each with its reason.
+"""The registry of the PyTorch functions that are replaced on the device, each with its reason.
 
 A module of `ops` enters its own functions with a decorator. Entering one changes nothing in PyTorch: `ops.replacing`
 puts the entries to work, in a step and outside one. An entry serves whoever makes the call, be it a stock layer, a library

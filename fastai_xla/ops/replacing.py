@@ -1,6 +1,4 @@
-"""Put the registry to work, for all code on the device.
-
-Put the registry of replacements to work, for all code on the device.
+"""Put the registry of replacements to work, for all code on the device.
 
 | Code | Its calls are looked up by |
 | --- | --- |

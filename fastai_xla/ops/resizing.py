@@ -1,7 +1,5 @@
 """`F.interpolate` and adaptive average pooling, with PyTorch's numbers.
 
-`F.interpolate` and adaptive average pooling, with PyTorch's numbers.
-
 XLA's own resizing ignores a fractional scale factor, and runs most modes and their gradients on the CPU. But every
 mode works on one dimension at a time, and makes each output a weighted sum of a few neighbouring inputs, its *taps*.
 

@@ -1,6 +1,4 @@
-"""Let each core route its own tokens to the experts.
-
-A mixture of experts in which each core routes its own tokens.
+"""A mixture of experts in which each core routes its own tokens.
 
 transformers sorts all the tokens of a batch by expert. Under SPMD that is one sort over all cores, after which each holds every
 token. In a step, this takes the place of that function: the tokens get a first axis with an entry for each core, and every sort,

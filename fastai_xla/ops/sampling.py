@@ -1,7 +1,5 @@
 """`F.grid_sample` and `F.affine_grid`, in the graph and at full precision.
 
-`F.grid_sample` and `F.affine_grid`, in the graph and at full precision.
-
 A sample is a weighted sum of a few neighbouring pixels, its *taps*. All channels have the same taps, so the image is laid out
 with a row for each pixel, and each tap is one gather of whole rows. Its gradient is a scatter of whole rows."""
 

@@ -1,6 +1,4 @@
-"""`masked_scatter`, by whole rows.
-
-`masked_scatter`, with its gradient in the graph, and by whole rows where the mask allows.
+"""`masked_scatter`, with its gradient in the graph, and by whole rows where the mask allows.
 
 A vision-language model uses it to put an image's features in the places of its tokens, with a mask that is broadcast or
 expanded along the features. A TPU is slow to gather single elements, so for such a mask whole rows are gathered."""

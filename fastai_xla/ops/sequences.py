@@ -1,6 +1,4 @@
-"""Recurrent layers on packed sequences, with shapes that do not depend on the lengths.
-
-Replacements for recurrent layers on packed sequences, in shapes that do not depend on the lengths.
+"""Replacements for recurrent layers on packed sequences, in shapes that do not depend on the lengths.
 
 PyTorch keeps a packed sequence's batch sizes on the host, and XLA would move them to the device. PyTorch also cuts each
 time step down to the rows that are still running, so every batch would be a new graph to compile.

@@ -1,6 +1,4 @@
-"""Turn a call that takes several numbers into calls that take one.
-
-Turn a call that takes several Python numbers into calls that take one each, which replay can make an input of its graph.
+"""Turn a call that takes several Python numbers into calls that take one each, which replay can make an input of its graph.
 
 The `_foreach` forms of arithmetic, which weight averages and optimizers use, become one call for each tensor. `clamp` becomes
 one for each bound."""

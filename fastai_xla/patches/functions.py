@@ -1,6 +1,4 @@
-"""An `autograd.Function` in a form that can be replayed.
-
-Take an `autograd.Function` apart, in a step that has a tape, so that the step can be replayed.
+"""Take an `autograd.Function` apart, in a step that has a tape, so that the step can be replayed.
 
 Its `forward` runs as ordinary code, without gradients and with a stand-in for `ctx`. One more call on the tape then
 attaches the results to autograd's graph, by a node that has the user's `backward` as its callout. Both methods run at

@@ -1,7 +1,5 @@
 """Undo torch_xla's replacement of `nn.GRU`.
 
-Undo torch_xla's replacement of `nn.GRU`.
-
 Importing torch_xla, as naming almost any transformers model does, puts a subclass of its own at `nn.GRU`. That one runs neither
 on the CPU nor in a step, and a model that holds it cannot be loaded without torch_xla. It adds no state, so a layer becomes
 PyTorch's own by a change of class."""

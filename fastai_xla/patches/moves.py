@@ -1,6 +1,4 @@
-"""Keep a weight the same object, wherever it goes.
-
-Keep a weight the same object when it moves between XLA and the CPU.
+"""Keep a weight the same object when it moves between XLA and the CPU.
 
 There, `model.to` makes new parameters. Tied weights come apart, and an optimizer keeps the old ones: after
 a callback's `model.cpu()` and back, the fit would go on and train nothing. So such a move is made to keep each parameter, as

@@ -1,6 +1,4 @@
-"""`torch.utils.checkpoint` on XLA, whoever calls it.
-
-Make `torch.utils.checkpoint` work on XLA, save memory there, and be replayed.
+"""Make `torch.utils.checkpoint` work on XLA, save memory there, and be replayed.
 
 PyTorch's checkpoint looks for a `torch.xla` module to save the generator's state, and there is none. It would also save no
 memory, because the compiler would merge the recomputation with the forward pass.

@@ -1,6 +1,4 @@
-"""Turn `torch.compile` and inference mode off while a learner runs.
-
-Turn `torch.compile` and inference mode off for code on the device.
+"""Turn `torch.compile` and inference mode off for code on the device.
 
 A step is one compiled graph already. Dynamo would trace the tape's own code along with the user's, and its default back
 end has none for XLA. So what `torch.compile` has wrapped runs as its Python. PyTorch has one switch for that in a process,

@@ -1,6 +1,4 @@
-"""Everything that is patched in torch or transformers, with one way in and one way out.
-
-The table of everything that is patched in another library, each with its target and its reason.
+"""The table of everything that is patched in another library, each with its target and its reason.
 
 A module enters a patch with the decorator `patches`, which changes nothing yet. `apply` puts the patches in place when a
 learner moves to the device, and `remove` takes them out after the last `from_xla`. A worker keeps them for its life. A patch

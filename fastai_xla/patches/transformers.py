@@ -1,6 +1,4 @@
-"""What transformers needs in a worker, and on XLA.
-
-Patches that Hugging Face models need in a worker, and on XLA.
+"""Patches that Hugging Face models need in a worker, and on XLA.
 
 The patches are to the classes, and leave alone any model that is elsewhere. That way they also serve a copy that a callback
 makes on the device, and no model holds anything that must be undone before it is pickled.

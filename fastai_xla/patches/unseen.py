@@ -1,6 +1,4 @@
-"""Patches that let replay see them.
-
-Patch the PyTorch calls that bypass `__torch_function__`, so that replay sees them.
+"""Patch the PyTorch calls that bypass `__torch_function__`, so that replay sees them.
 
 A `TorchFunctionMode` sees PyTorch's functions, but not `as_subclass` or `torch.autograd.backward`, nor the entry to code that works on tensors by other
 means: TorchScript, `torch.func`'s transforms, and hooks on saved tensors. Nor does it see a tensor made into a `Parameter` or a `Variable`, or the sorting by device behind

@@ -1,4 +1,4 @@
-"""Tensors in place of those that this machine need not hold, or cannot.
+"""Tensors that stand in for those which `xla_check` need not hold, or cannot.
 
 A step's graph depends on the shapes of its tensors, and not on their values. So a weight on the `meta` device travels as one
 zero, expanded, and what a graph would have computed is replaced by pages that were never written, which read as zeros and

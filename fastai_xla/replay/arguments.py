@@ -1,6 +1,4 @@
-"""Put a call's arguments into a form that a graph can take at every step.
-
-Put a call's arguments into a form that a replayed graph can take at every step.
+"""Put a call's arguments into a form that a replayed graph can take at every step.
 
 A CPU tensor, an array or a list of indices that a call takes to the device may hold other values at the next step, so it
 becomes an input of the graph. A CPU scalar that stands for a size or another number becomes that number: on the device, it

@@ -1,7 +1,4 @@
-"""Replay a backward pass that calls the user's Python.
-
-Replay a backward pass that has *callouts*: Python of the user's that autograd calls, as gradient checkpointing and an
-`autograd.Function` have.
+"""Replay a backward pass that has *callouts*: Python of the user's that autograd calls, as gradient checkpointing and an `autograd.Function` have.
 
 An ordinary backward pass is one call on the tape. One with callouts is cut into a call for each stretch between them:
 

@@ -1,6 +1,4 @@
-"""Small tensors that enter and leave a graph as one.
-
-Bundles: small tensors that enter and leave a replayed graph as one.
+"""Bundles: small tensors that enter and leave a replayed graph as one.
 
 The host pays about ten microseconds for each result of a graph, whatever its size, and most of a model's tensors are small:
 biases, the weights and statistics of normalization, and the optimizer's state for each. A `Bundle` lays them end to end in

@@ -1,6 +1,4 @@
-"""The tapes that a learner has recorded, and their compiled graphs.
-
-`GraphCache`: the tapes that a learner's steps have recorded, and the graphs that were compiled from them.
+"""`GraphCache`: the tapes that a learner's steps have recorded, and the graphs that were compiled from them.
 
 Tapes that begin alike share a tree. There is a tree for each set of specs of the model's own tensors, and for each
 combination of the PyTorch settings that a key does not hold. The node at which a step ends may have several graphs, which

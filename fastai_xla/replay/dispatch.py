@@ -1,6 +1,4 @@
-"""What becomes of one PyTorch call in a step.
-
-Send a PyTorch call to where the step's state wants it: to the tape, to the trace, or to the CPU.
+"""Send a PyTorch call to where the step's state wants it: to the tape, to the trace, or to the CPU.
 
 A step that has a tape looks the call up by its key, and records it on a cache miss. Before that, any data that the call
 would take from the host is made an input of the graph with `feed`, since it may be different at the next step."""

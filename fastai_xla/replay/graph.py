@@ -1,6 +1,4 @@
-"""Make a compiled graph from a traced step, for any step that follows the same tape.
-
-Make a compiled `Graph` from a traced step, for any step that follows the same tape.
+"""Make a compiled `Graph` from a traced step, for any step that follows the same tape.
 
 A `Graph` names each of its inputs and outputs by its place on the tape, so it holds nothing of the step that it was made
 from but constants. Its inputs are found by their device memory, which `GraphBuilder` notes before anything is traced on

@@ -1,6 +1,4 @@
-"""Answer a read from the host's copy of the batch, where the value follows from that alone.
-
-Answer a read from the host's copy of the batch, where the value follows from the batch alone.
+"""Answer a read from the host's copy of the batch, where the value follows from the batch alone.
 
 Transformers ask whether their mask hides anything, and a loss must know how many targets count. Asking the device would
 make every step wait for the one before. So a step keeps a log of the calls that take only the batch and what follows from

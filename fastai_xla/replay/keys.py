@@ -1,6 +1,4 @@
-"""What makes two PyTorch calls the same call.
-
-The `Key` by which replay compares a PyTorch call with the calls of earlier steps.
+"""The `Key` by which replay compares a PyTorch call with the calls of earlier steps.
 
 A key holds no tensor, so steps on different batches can have the same keys. Each argument is *described*: a tensor by its
 numbered `Slot`, a number or an option by its type and value, and a list, tuple or slice by its parts. `Tape.describe` does

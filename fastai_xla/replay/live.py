@@ -1,6 +1,4 @@
-"""The weights and other state between replayed steps.
-
-`Live`: the newest values of the weights and other state, between replayed steps.
+"""`Live`: the newest values of the weights and other state, between replayed steps.
 
 A graph gives its results as new tensors. Copying those into the learner's own would cost more than the step, so `Live`
 holds the newest value of each, for the next graph to take. Until then the learner's tensor is *stale*, and where the graph

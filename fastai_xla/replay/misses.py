@@ -1,6 +1,4 @@
-"""When to keep trying to replay, and what to tell the user.
-
-Count the steps that were not replayed, to decide whether a tape is worth keeping and which reasons the report gives.
+"""Count the steps that were not replayed, to decide whether a tape is worth keeping and which reasons the report gives.
 
 One cache miss means nothing: it may be a layer's set-up, or a new branch. Several in a row are a finding. Keeping a tape
 slows tracing, so after many it is tried only now and then.

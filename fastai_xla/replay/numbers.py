@@ -1,6 +1,4 @@
-"""Turn an operand that changes from step to step into an input of the graph.
-
-Turn a Python number that changes from step to step into an input of the replayed graph.
+"""Turn a Python number that changes from step to step into an input of the replayed graph.
 
 A loss's weight, a temperature and the step size of PyTorch's optimizers reach the device as Python numbers, which a graph
 would fix. For the arithmetic and the comparisons listed here, the number is kept out of the call's key, and once it has been seen to change, a

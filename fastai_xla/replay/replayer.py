@@ -1,6 +1,4 @@
-"""Decide, call by call, whether a step is replayed or traced.
-
-`Replayer`: run a step's compiled graph again, without tracing it again.
+"""`Replayer`: run a step's compiled graph again, without tracing it again.
 
 Tracing a step takes Python many times longer than running the step's own Python does. So that Python always runs, with all
 its side effects, under a `TorchFunctionMode` that compares each PyTorch call with a *tape* of earlier steps. Nothing is

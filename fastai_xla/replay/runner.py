@@ -1,6 +1,4 @@
-"""Give a compiled graph a step's tensors, and the step its results.
-
-`Runner`: give a compiled graph a step's tensors, and the step its results.
+"""`Runner`: give a compiled graph a step's tensors, and the step its results.
 
 The runner finds each input of a `Graph` by its place on the tape, and puts each result where the step's Python expects it:
 a changed input goes to `Live`, and a tensor that Python still holds into its placeholder. It does not wait for the device."""

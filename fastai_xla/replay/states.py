@@ -1,6 +1,4 @@
-"""Following a tape, recording one, or tracing.
-
-`TapedStep`: the state of the step under way, and the moves from one state to another.
+"""`TapedStep`: the state of the step under way, and the moves from one state to another.
 
 | State | A PyTorch call | At the end |
 | --- | --- | --- |

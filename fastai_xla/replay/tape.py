@@ -1,6 +1,4 @@
-"""The PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
-
-`Tape`: the PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
+"""`Tape`: the PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 
 Each call that involves the device is a `Node`, found from the one before by the call's `Key`. Steps that begin alike share
 their first nodes, so the tapes form a tree. Two steps that reach the same node have made the same calls, and PyTorch would

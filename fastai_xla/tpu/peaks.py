@@ -1,6 +1,4 @@
-"""What one core of each TPU can do at most.
-
-Give the arithmetic and the memory of one core of each TPU, as Google publishes them for its chips.
+"""Give the arithmetic and the memory of one core of each TPU, as Google publishes them for its chips.
 
 The arithmetic is that of bfloat16, to which a TPU rounds a float32 product's inputs too. A v2 or v3 chip is two cores."""
 

@@ -1,6 +1,4 @@
-"""Count the floating-point operations of a step.
-
-Count the floating-point operations of a step, as PyTorch's `FlopCounterMode` does.
+"""Count the floating-point operations of a step, as PyTorch's `FlopCounterMode` does.
 
 That counter cannot watch the device, since it would change how the calls reach XLA. So the first step on each shape of batch
 notes the calls that multiply matrices, and each is then made again under the counter, on tensors that have a shape and no data.

@@ -1,7 +1,5 @@
 """Weigh each core's loss, so that the average of the gradients is the gradient of the global batch.
 
-Weigh each core's loss, so that the average of the gradients is the gradient of the global batch.
-
 With a process for each core, each computes the loss of its own share. A mean counts by the share's number of items. A sum
 is multiplied by the number of cores. Cross-entropy divides by the targets of all cores, and a loss function that is none of
 these gets the global batch from `WholeLoss`. Every backward pass, the user's own included, ends with the average of the loss

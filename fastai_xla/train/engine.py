@@ -1,6 +1,4 @@
-"""A process for each core, or one SPMD program on the global batch.
-
-Choose between a process for each core and one SPMD program on the global batch.
+"""Choose between a process for each core and one SPMD program on the global batch.
 
 Under SPMD all Python runs once and sees the whole batch, so any learner trains as it does in plain fastai. A process for
 each core shares out the host's work too, and is kept for the learners that raise no `doubts`. It is also all that there is

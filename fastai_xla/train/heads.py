@@ -1,7 +1,5 @@
 """Take the loss of a large output layer in blocks, and build its logits only if something reads them.
 
-Take the loss of a large output layer in blocks, and build its logits only if something reads them.
-
 The model is not changed, and its logits are traced as usual. XLA computes only what a graph's results depend on, so they cost
 nothing unless code uses them or still holds them when the graph runs. `Heads` removes those two reasons where it can:
 

@@ -1,6 +1,4 @@
-"""Where the loop lets a checkpoint be written, and a fit begin in the middle.
-
-The interface by which a checkpoint is written during a fit, and a fit begins in the middle.
+"""The interface by which a checkpoint is written during a fit, and a fit begins in the middle.
 
 Callbacks cannot resume a fit. They can cancel an epoch but not hide it from the other callbacks, and they cannot start a
 pass at its hundredth step. So a `KeepingCallback` hands the loop a `Keeper`, which stands around the fit and its epochs

@@ -1,6 +1,4 @@
-"""Keep a device tensor equal to the host memory that it shared before it moved.
-
-Keep a tensor on the device equal to the arrays and tensors whose memory it shared on the CPU.
+"""Keep a tensor on the device equal to the arrays and tensors whose memory it shared on the CPU.
 
 `torch.from_numpy`, `Tensor.numpy`, a slice and `detach` all share memory, so in plain fastai a write to the one shows in the
 other. A move to the device would end that. So a tensor that may be shared keeps its *home*, the memory that it had, and

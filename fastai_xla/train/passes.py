@@ -1,4 +1,4 @@
-"""One core's way through a loader, in step with the others.
+"""Take one core through a loader's batches, in step with the other cores.
 
 A pass goes in windows of a few steps. In training the cores compare their batches' sizes before each window. In validation
 they need nothing from each other until the window's end, when they share its results and any cancel.

@@ -1,7 +1,5 @@
 """Move a learner's tensors to the device and back, as the same objects.
 
-Move a learner's tensors to the device and back, as the same objects.
-
 What is inside each tensor is swapped, so that every reference stays right. `train.mirrors` sees to a tensor that shares its
 memory with an array or another tensor.
 

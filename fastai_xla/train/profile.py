@@ -1,6 +1,4 @@
-"""Record a few steps as a timeline, with fastai's events marked.
-
-Record a few training steps as a timeline that TensorBoard's profiler or Perfetto opens, with fastai's events marked.
+"""Record a few training steps as a timeline that TensorBoard's profiler or Perfetto opens, with fastai's events marked.
 
 `XLAProfile` handles no event, because a handler would change how the step runs. The pass looks for it, and records around its
 own steps."""

@@ -1,6 +1,4 @@
-"""All that lasts for one step, and all that lasts for one pass, each as one object.
-
-All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
+"""All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
 
 A callback may take a step, or run a whole pass, in the middle of another. The inner one then gets an object of its own, and the
 outer one's is put back afterwards, so no field can be forgotten."""

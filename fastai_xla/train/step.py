@@ -1,6 +1,4 @@
-"""One batch on one core: load, forward, loss, backward, average, update.
-
-Take one batch on one core: load, forward, loss, backward, average, update.
+"""Take one batch on one core: load, forward, loss, backward, average, update.
 
 `Step.take` is fastai's `one_batch`, with three additions. The backward pass ends by averaging the gradients over the cores,
 before any callback sees them. fastai's optimizers step as an `Update`. And the graph runs just before `after_batch`, so that

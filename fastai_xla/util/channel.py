@@ -1,6 +1,4 @@
-"""How the notebook, the replicas and the loader processes talk. Nothing here has a port or a file name.
-
-Send Python objects between the notebook, the replicas and the loader processes.
+"""Send Python objects between the notebook, the replicas and the loader processes.
 
 A `Channel` carries them over a Unix socket. Large buffers go out of band, so they are neither copied into
 the pickle nor read with the interpreter's lock held."""

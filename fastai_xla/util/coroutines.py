@@ -1,6 +1,4 @@
-"""Suspend a function anywhere in its stack, C++ frames included.
-
-`Coroutine`: a function that can be suspended anywhere in its stack, C++ frames included, which a generator cannot.
+"""`Coroutine`: a function that can be suspended anywhere in its stack, C++ frames included, which a generator cannot.
 
 The function has a thread of its own, but that thread and the caller's take turns, so they never run at once."""
 

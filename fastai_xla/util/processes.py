@@ -1,7 +1,5 @@
 """Start a fresh interpreter, stop all that it started, and say how a process ended.
 
-Start a fresh interpreter, stop all that it started, and say how a process ended.
-
 The interpreter runs in a session of its own, so Ctrl-C reaches the notebook alone and one signal stops the
 whole family. The family is found by that session too: the loader processes of a worker that has crashed are no one's
 children any more, but they have its chip open."""

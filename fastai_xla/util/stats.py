@@ -1,6 +1,4 @@
-"""What a replica records about a run, and the warnings that follow from it.
-
-Hold what one replica records about a run: its time, its steps, its compiles and what it found to be slow.
+"""Hold what one replica records about a run: its time, its steps, its compiles and what it found to be slow.
 
 Each finding has one text, with its cause and its remedy. It is shown once as a warning while the run goes on, and
 again as advice in `xla_report`."""

@@ -1,7 +1,5 @@
 """Progress bars for someone who is watching, and the table alone for a log.
 
-Progress bars for someone who is watching, and the table alone for a log.
-
 fastprogress draws its bars whether or not its output is a terminal, which fills a log with fragments. Where no one is
 watching, fastai is lent bars that draw nothing, and print each row of the table as a line of text. That goes for a
 kernel that a program drives too: Kaggle's log of a saved version shows what is printed, but no HTML.

@@ -1,7 +1,6 @@
-"""What each replica is doing, for the notebook to see.
+"""What each replica is doing, and since when, posted on a `Board` in memory that it shares with the notebook.
 
-What each replica is doing, and since when, posted on a `Board` in memory that it shares with the notebook. The
-notebook can read it even while the replica is stuck inside a C call.
+The notebook can read it even while the replica is stuck inside a C call.
 
 A blocking read in the user's code can start a compile, or wait for a collective, with no post to say so. So the
 board also has when each replica was last seen compiling, and how many collectives it has started since the last

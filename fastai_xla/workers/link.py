@@ -1,6 +1,4 @@
-"""A replica's connection to the notebook.
-
-The worker's end of the connection to the notebook.
+"""The worker's end of the connection to the notebook.
 
 Each replica has a `WorkerLink`. Its process is set up once, so that what it prints, warns of, displays and draws as a
 progress bar goes over the link of the replica that is running."""

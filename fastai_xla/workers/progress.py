@@ -1,6 +1,4 @@
-"""fastai's bars and the workers' output, shown once, in the notebook.
-
-Show fastai's bars and the workers' output in the notebook, once and in order.
+"""Show fastai's bars and the workers' output in the notebook, once and in order.
 
 In a worker, fastai's callbacks draw on a `RemoteBar`, which passes each call on to the notebook's `Display`. `Output`
 does the same for what is printed.

@@ -1,6 +1,4 @@
-"""The launcher's program, and the loop in which each replica serves calls.
-
-The launcher's program, and the loop in which each replica serves the notebook's requests.
+"""The launcher's program, and the loop in which each replica serves the notebook's requests.
 
 The launcher is a fresh interpreter, because a fork of the notebook would inherit its autograd and thread state,
 which breaks XLA after any training on the CPU. It calls `xmp.spawn`, and each replica then connects to the notebook

@@ -1,6 +1,4 @@
-"""Figures, `display` and its updates, from a worker to the notebook's cell.
-
-Bring what a worker draws or displays to the notebook's cell.
+"""Bring what a worker draws or displays to the notebook's cell.
 
 `display`, `clear_output` and matplotlib's inline back end all end in the publisher of IPython's shell. So when the
 notebook has a shell, a worker gets one too, whose publisher sends each message on. Objects are formatted in the worker,

@@ -1,7 +1,5 @@
 """Put off SIGTERM until a checkpoint is written.
 
-Put off SIGTERM until a checkpoint is written.
-
 A platform sends SIGTERM to the notebook's process, or to every process at once, some seconds before it kills them. While a
 fit is `deferring` it, the notebook only notes the signal and the other processes ignore it. The fit saves and ends, and
 then the notebook gets the signal after all. At any other time SIGTERM does what it always does.

@@ -1,7 +1,5 @@
 """Tell a core that is stuck from one that is slow.
 
-Tell a core that is stuck from one that is slow.
-
 A core is stuck when it has made no progress for `FASTAI_XLA_TIMEOUT` seconds, 600 unless set, while another waits
 for it. Each step, batch of data and epoch is progress. Compiling and saving may take any time. A core that has
 started a collective which another has not counts as waiting, since any read of a tensor blocks it.

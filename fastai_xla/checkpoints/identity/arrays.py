@@ -1,6 +1,4 @@
-"""Digests of arrays and columns, whole or row by row.
-
-Hash arrays, tensors and Arrow columns by their values, whole or row by row.
+"""Hash arrays, tensors and Arrow columns by their values, whole or row by row.
 
 A row's hash is a 64-bit number, so that sets of items can be compared whatever their order. Data in memory is hashed in
 full. Of data that is mapped from a large file only evenly spaced rows are, since reading it all could take as long as an

@@ -1,6 +1,4 @@
-"""What a function does, reads and writes, from its instructions.
-
-Read a function's bytecode: what it does, which variables it reads, and which attributes it writes.
+"""Read a function's bytecode: what it does, which variables it reads, and which attributes it writes.
 
 A function from a notebook cell has no source file, and its file name holds the cell's number. Its instructions do not
 depend on that number, on comments or on blank lines, so they stand for its code."""

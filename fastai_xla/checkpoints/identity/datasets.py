@@ -1,6 +1,4 @@
-"""Describe a loader: its items, its targets and its transforms.
-
-Describe a loader by its items, its targets, its transforms and its settings, without loading a batch.
+"""Describe a loader by its items, its targets, its transforms and its settings, without loading a batch.
 
 Where a data set is plainly a list of rows, their order counts only if they are trained on unshuffled, since a copied folder
 lists its files in another order. Any other data set, and a stream, is described as the object that it is. The batch size and the number of loader

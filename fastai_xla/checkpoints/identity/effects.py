@@ -1,6 +1,4 @@
-"""Tell an object's settings from its working state, and a callback that trains from one that watches.
-
-Tell an object's settings from its working state, and a callback that affects training from one that only watches it.
+"""Tell an object's settings from its working state, and a callback that affects training from one that only watches it.
 
 Both are read from the code. An attribute is working state if the methods that a fit runs write to it: a transform's last
 draw, a tracker's best value, a cache. Its first value is in the constructor's code. If the constructor computes it from an

@@ -1,7 +1,6 @@
-"""All that decides what a fit learns.
+"""Describe all that decides what a fit learns: both data sets, their transforms, the model, the loss, the optimizer and the callbacks that affect training.
 
-Describe all that decides what a fit learns: both data sets, their transforms, the model, the loss, the optimizer and the
-callbacks that affect training. The number of cores, the engine, the starting weights and the loggers are left out.
+The number of cores, the engine, the starting weights and the loggers are left out.
 
 A description has a subject for each part, such as a layer, and a text for each of that part's settings. So a refusal can
 name what differs."""

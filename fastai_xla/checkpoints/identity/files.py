@@ -1,6 +1,4 @@
-"""Identify data files, wherever their folder lies.
-
-Identify data files in a way that survives a move of their folder, and that reads no image.
+"""Identify data files in a way that survives a move of their folder, and that reads no image.
 
 A file among many is its size and its path from the folder that they all share. That path holds the label when folders name
 the classes. A few files that are not images, such as a table or a stream's shards, are also known by their contents."""

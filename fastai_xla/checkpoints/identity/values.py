@@ -1,6 +1,4 @@
-"""Describe any of the user's objects in a text that is the same in every process.
-
-Describe any object of an experiment in a short text that is the same in every process, and differs if its settings do.
+"""Describe any object of an experiment in a short text that is the same in every process, and differs if its settings do.
 
 A text is readable while it is short, such as `Dropout(inplace=False, p=0.3)`. A longer one ends in `#` and a digest. No text
 depends on an address, on the order of a set or a dictionary, on a cell's number or on where a folder lies.

@@ -1,6 +1,4 @@
-"""Pack a worker's changes and its result for the notebook.
-
-Pack a worker's updates, and the result of its call, as an answer for the notebook.
+"""Pack a worker's updates, and the result of its call, as an answer for the notebook.
 
 An answer has three pickles: what is new in the lists of numbers (see `workers.transfer.series`), the weights, and all else.
 The weights have their own, so that they load even if the rest does not. Objects that both sides have are named by

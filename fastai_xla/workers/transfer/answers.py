@@ -1,6 +1,4 @@
-"""Keep a worker's answers in the notebook, and restore the learner from the last.
-
-Keep a worker's answers in the notebook, and make the changes of the last one in the user's own objects.
+"""Keep a worker's answers in the notebook, and make the changes of the last one in the user's own objects.
 
 A call may fail at any moment, so an answer is kept until the next one is whole and has loaded. Of one that does not load,
 only the weights are applied: they come first, in a pickle of their own.

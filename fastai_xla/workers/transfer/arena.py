@@ -1,6 +1,4 @@
-"""The shared memory in which a call travels.
-
-Carry a call's buffers to the workers in shared memory.
+"""Carry a call's buffers to the workers in shared memory.
 
 The learner travels in an `Arena`: memory that the notebook writes and every replica maps copy-on-write. The cores
 of a host share one copy of a dataset's arrays, and an array that has not changed since the last call is not written

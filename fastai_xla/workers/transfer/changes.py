@@ -1,8 +1,7 @@
-"""Find what a call has changed in the objects that it was given.
+"""Find, on a worker, what a call has changed in the objects that it was given, and list the updates that make the same changes in the notebook.
 
-Find, on a worker, what a call has changed in the objects that it was given, and list the updates that make the same changes
-in the notebook. Variables count too: the globals of the user's functions, their `nonlocal`s, and the attributes of
-classes and of the user's modules.
+Variables count too: the globals of the user's functions, their `nonlocal`s, and the attributes of classes and of the user's
+modules.
 
 Each list holds every change since the call began, so only the last one counts. After each epoch a worker sends what
 would be needed if the next one failed. That leaves out whatever belongs only to the fit under way: its callbacks'

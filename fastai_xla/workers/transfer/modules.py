@@ -1,6 +1,4 @@
-"""Send the modules that the user has written as the notebook has them.
-
-Send the modules that the user has written as the notebook has them, and not as they are on disk.
+"""Send the modules that the user has written as the notebook has them, and not as they are on disk.
 
 A worker that imported the user's module would miss a setting made in the notebook, and would see an edit that the
 notebook has not reloaded. So functions and classes from such a module are pickled by value, like a cell's, and each

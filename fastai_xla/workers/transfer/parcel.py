@@ -1,6 +1,4 @@
-"""Pack a call, with its learner whole.
-
-Pack a call in the notebook, with its learner whole.
+"""Pack a call in the notebook, with its learner whole.
 
 A parcel holds the call's pickle, then a list of the objects in it that have an identity worth keeping. Both sides then
 hold the same list, and the worker's answers name those objects by position. What is not on the list, such as an object

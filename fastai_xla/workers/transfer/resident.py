@@ -1,7 +1,5 @@
 """Leave split weights on the chips from one call to the next.
 
-Leave split weights on the chips from one call to the next.
-
 A model that needs `shard=True` is slow to upload, and the call after a fit usually brings the weights that the fit ended
 with. So a call leaves its weights behind, each under a hash of its values. The next call takes those that its own weights
 hash to, and frees the others before it uploads anything.

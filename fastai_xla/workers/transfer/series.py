@@ -1,6 +1,4 @@
-"""Send a growing list of numbers a part at a time.
-
-Send each number of a growing list once, though every epoch's answer holds the whole list.
+"""Send each number of a growing list once, though every epoch's answer holds the whole list.
 
 The recorder has a loss and a rate for each step, a schedule has its hyperparameters, and the user's callbacks may have lists
 of their own. Sent whole after each epoch, they would cost in proportion to the square of a fit's length. So an answer names

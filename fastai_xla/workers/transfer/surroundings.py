@@ -1,6 +1,4 @@
-"""What a call needs of the notebook's process besides the learner, so that a warm worker behaves as a fresh one.
-
-Carry what a call needs of the notebook's process, besides the learner, to the workers.
+"""Carry what a call needs of the notebook's process, besides the learner, to the workers.
 
 A warm worker has to behave as a fresh fork of the notebook would, so each call brings the notebook's directory, path,
 variables and defaults. The variables in `RUNTIME` are read once, when a worker starts, so a change to one starts new

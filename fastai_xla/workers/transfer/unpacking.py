@@ -1,6 +1,4 @@
-"""Load a call on one core.
-
-Load the call that `workers.transfer.parcel` has packed, on one core.
+"""Load the call that `workers.transfer.parcel` has packed, on one core.
 
 Replicas may be threads of one process, and a warm worker has loaded other calls. Each load gets classes and user's modules
 of its own, as a fresh process would."""

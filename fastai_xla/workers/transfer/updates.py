@@ -1,7 +1,5 @@
 """Make a worker's changes in the notebook's own objects.
 
-Make a worker's changes in the notebook's own objects.
-
 A worker's answer is a list of calls of these functions, and of `refill` and `set_attributes` from `objects.contents`. Each
 changes an object in place, so that every reference that the user holds to it sees the change."""
 

@@ -1,6 +1,4 @@
-"""What the notebook's process has changed in installed code.
-
-Find what the notebook's process has changed in installed code, and make the same changes on a worker.
+"""Find what the notebook's process has changed in installed code, and make the same changes on a worker.
 
 A worker imports installed packages afresh, so it lacks what a cell or an extension has changed in them: a `@patch`, a
 new type for a transform, a replaced torch function, a setting. These may have been made before this library was

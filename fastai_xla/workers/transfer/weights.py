@@ -1,6 +1,4 @@
-"""Tell which weights are still as the notebook has them.
-
-Tell which weights are still as the notebook has them, so that they need not be sent back.
+"""Tell which weights are still as the notebook has them, so that they need not be sent back.
 
 A frozen language model is most of a learner's bytes, and has no reason to travel back after every epoch. But
 `requires_grad` proves nothing: a callback or `load` can change a frozen weight.
