@@ -13,11 +13,11 @@ MODEL, SAVES, FILES = "ResNet-18", 4, 100_000
 
 
 def _time_saves(learn, folder):
-    "The seconds that each save holds the training, the CPU seconds of each write, and the seconds of one meeting."
+    "The seconds that each save holds the training, the CPU seconds of each write, and the seconds of one vote."
     from fastai_xla.checkpoints.folder import Folder
     from fastai_xla.checkpoints.run import Run
 
-    timed = [(Run, "_save", time.perf_counter), (Folder, "write", time.thread_time), (Run, "_meet", time.perf_counter)]
+    timed = [(Run, "_save", time.perf_counter), (Folder, "write", time.thread_time), (Run, "_vote", time.perf_counter)]
     found, originals = [[] for _ in timed], [getattr(cls, name) for cls, name, _ in timed]
 
     def timing(method, clock, seconds):
@@ -66,7 +66,7 @@ def measure():
     "A run at the default interval would take hours to show so small a share, so its parts are timed and added up."
     learn = models.learner(MODEL, 4)
     with tempfile.TemporaryDirectory() as folder:
-        held, writing, meeting = learn.xla_run(_time_saves, folder, num_cores=1)
+        held, writing, vote = learn.xla_run(_time_saves, folder, num_cores=1)
         size = (learn.path / folder / "model.pth").stat().st_size / 2**20
     identifying, listing = _time_identity()
     every = XLAResume("run").every
@@ -77,7 +77,7 @@ def measure():
         ),
         (
             f"Both, every {every:.0f} s, and a decision each second",
-            f"{(held + writing) / every + meeting:.2%} of the run",
+            f"{(held + writing) / every + vote:.2%} of the run",
         ),
         (
             f"Identifying an experiment on {FILES:,} image files",

@@ -14,13 +14,13 @@ Modules:
 - `fastai_xla.analysis.guard`: Refuse a step that needs the whole batch, on a core that has only its share.
 - `fastai_xla.analysis.mixing`: Tell from the calls of a loss function whether it is a mean over the batch's items.
 - `fastai_xla.analysis.watcher`: Find where a model or a callback makes the loss other than a mean over the batch's items.
+- `fastai_xla.backend.blocks`: Work through large tensors a block at a time, in one of XLA's own loops.
 - `fastai_xla.backend.clock`: Keep the record of where one core's time goes, and read what torch_xla has counted meanwhile.
 - `fastai_xla.backend.device`: Move tensors and batches to and from one replica's device.
 - `fastai_xla.backend.gathers`: Take rows from each core's own part of a tensor.
 - `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
 - `fastai_xla.backend.link`: Say what a replica needs of the process that it runs in.
 - `fastai_xla.backend.lockstep`: Make replicas that are threads of one process take turns.
-- `fastai_xla.backend.loops`: Work through large tensors a block at a time, in one of XLA's own loops.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
 - `fastai_xla.backend.modes`: A `TorchFunctionMode` that stays on beneath all others, for the code that uses the device outside a step.
 - `fastai_xla.backend.placeholders`: Device tensors with a shape and a split, and no memory.
@@ -69,11 +69,11 @@ Modules:
 - `fastai_xla.data.transfer`: A batch, and its way from the host to the device.
 - `fastai_xla.data.warps`: Gather a batch's geometric and lighting transforms, then resample each image once.
 - `fastai_xla.faults`: Turn what went wrong on a core into an error that says what to do.
-- `fastai_xla.generate.cache`: A cache of attention's keys and values, in tensors whose size does not change as the text grows.
 - `fastai_xla.generate.choice`: transformers' logits processors and its choice of a token, in fixed shapes.
 - `fastai_xla.generate.decoding`: Generate text in fixed shapes, with three graphs for each length of prompt.
 - `fastai_xla.generate.forward`: The model's two passes in generation: one over the prompts, and one over a new token.
 - `fastai_xla.generate.interception`: Send a model's own `generate` down the path of fixed shapes, wherever it is called.
+- `fastai_xla.generate.kv_cache`: A cache of attention's keys and values, in tensors whose size does not change as the text grows.
 - `fastai_xla.generate.own_path`: Run `generate` as it is, for what fixed shapes cannot do.
 - `fastai_xla.generate.programs`: Trace a function of named tensors once, and run its graph as often as needed.
 - `fastai_xla.generate.request`: What a call of `generate` asks for, and whether fixed shapes can give it.
@@ -87,12 +87,12 @@ Modules:
 - `fastai_xla.in_process`: `to_xla` and `from_xla`: run a learner's plain methods on XLA in this process, with no workers.
 - `fastai_xla.install`: Find installed packages whose versions do not match, and give the pip command that mends them.
 - `fastai_xla.interpretation`: `xla_interpret` makes one of fastai's `Interpretation` objects whose passes over the data run on the cores.
+- `fastai_xla.jobs.display`: Show the jobs of `xla_map`: in one live table for someone who is watching, and as a line for each epoch in a log.
 - `fastai_xla.jobs.edits`: Bring what the jobs of `xla_map` write in the user's own objects back to the notebook.
 - `fastai_xla.jobs.files`: Keep apart the files that several jobs of `xla_map` write under one name, so that none loads another's weights.
 - `fastai_xla.jobs.learners`: Run the plain methods of every learner in a job of `xla_map` on that job's core.
 - `fastai_xla.jobs.results`: Pack what a job of `xla_map` returns, with its edits, and load them in the notebook.
 - `fastai_xla.jobs.schedule`: Give each free core the next job of `xla_map`, and collect the results and the failures.
-- `fastai_xla.jobs.table`: Show the jobs of `xla_map`: in one live table for someone who is watching, and as a line for each epoch in a log.
 - `fastai_xla.jobs.worker`: Run one job of `xla_map` on its worker: load the call afresh, seed it, call the function on one item, and pack the result.
 - `fastai_xla.learner`: Add the `xla_*` methods to `Learner`, which run fastai's own on every core.
 - `fastai_xla.mapping`: `xla_map` calls a function on each item, each call on a core of its own.
@@ -153,8 +153,8 @@ Modules:
 - `fastai_xla.replay.reader`: Give a step the value of a tensor, and still replay it.
 - `fastai_xla.replay.replayer`: `Replayer`: run a step's compiled graph again, without tracing it again.
 - `fastai_xla.replay.runner`: `Runner`: give a compiled graph a step's tensors, and the step its results.
-- `fastai_xla.replay.states`: `TapedStep`: the state of the step under way, and the moves from one state to another.
 - `fastai_xla.replay.tape`: `Tape`: the PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
+- `fastai_xla.replay.taped_step`: `TapedStep`: the state of the step under way, and the moves from one state to another.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
 - `fastai_xla.resume`: `XLAResume` saves a fit as it goes, stops it before a time limit, and goes on from the same step when the call is made again.
 - `fastai_xla.tpu.chips`: Which processes hold the TPU, and the wait for them to let go.
@@ -166,6 +166,7 @@ Modules:
 - `fastai_xla.train.averaging`: Weigh each core's loss, so that the average of the gradients is the gradient of the global batch.
 - `fastai_xla.train.engine`: Choose between a process for each core and one SPMD program on the global batch.
 - `fastai_xla.train.events`: Run the callbacks so that all cores take the same path, and what writes does so once.
+- `fastai_xla.train.footprint`: Measure what a learner's weights take of a core's memory, and keep a load of split weights within it.
 - `fastai_xla.train.gradients`: Average, apply and clear the gradients, each as one call on the step's tape.
 - `fastai_xla.train.handlers`: Tell from its bytecode that a handler of the user's does no more than change the step's own tensors.
 - `fastai_xla.train.heads`: Take the loss of a large output layer in blocks, and build its logits only if something reads them.
@@ -177,9 +178,8 @@ Modules:
 - `fastai_xla.train.passes`: Take one core through a loader's batches, in step with the other cores.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.profile`: Record a few training steps as a timeline that TensorBoard's profiler or Perfetto opens, with fastai's events marked.
-- `fastai_xla.train.shares`: What a core holds of a learner whose weights are split.
-- `fastai_xla.train.state`: All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
 - `fastai_xla.train.step`: Take one batch on one core: load, forward, loss, backward, average, update.
+- `fastai_xla.train.step_state`: All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
 - `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
 - `fastai_xla.train.unread`: Keep a large batch or prediction out of the step's results.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
@@ -187,6 +187,7 @@ Modules:
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
+- `fastai_xla.util.rendezvous`: Name the rendezvous between cores that have a meaning of their own.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
 - `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
 - `fastai_xla.util.stats`: Hold what one replica records about a run: its time, its steps, its compiles and what it found to be slow.

@@ -99,7 +99,7 @@ def xla_generate(
             raise TypeError(f"The prompts are given both first and as `{name}`. Pass one of the two.")
         kwargs[name] = inputs
     arguments = {name: x.cpu() if isinstance(x, Tensor) else x for name, x in kwargs.items()}
-    validation.check_form(model, arguments)
+    validation.check_form(arguments)
     validation.check_tokens(model, arguments)
     validation.check_padding(model, arguments)
     validation.check_positions(model, arguments)

@@ -40,7 +40,7 @@ from fastai_xla.ops import replacing
 from fastai_xla.options import Options
 from fastai_xla.patches.settings import for_device
 from fastai_xla.tpu import chips, hardware, variables
-from fastai_xla.train import loop, shares
+from fastai_xla.train import footprint, loop
 from fastai_xla.workers.bars import suited_to_output
 from fastai_xla.workers.progress import show_compile, tell, warn
 
@@ -106,7 +106,7 @@ class _InProcess(loop.OnXLA):
             replica.begin()
             threading.Thread(target=self._show_compiles, args=(done,), daemon=True).start()
         try:
-            with shares.explaining_memory(self, replica):
+            with footprint.explaining_memory(self, replica):
                 yield
         finally:
             _Runtime.runs -= 1
@@ -168,7 +168,7 @@ def to_xla(
         print(calls.banner(_Runtime.hw, replica.shards, sources.batch_size(self.dls.train)))
         replacing.hold(self, replica)
         try:
-            with shares.explaining_memory(self, replica), for_device():
+            with footprint.explaining_memory(self, replica), for_device():
                 loop.attach(self, replica, options, per_core=False, mixin=_InProcess)
         except BaseException:
             replacing.release(self)

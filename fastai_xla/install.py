@@ -24,8 +24,7 @@ from packaging.version import Version
 
 from fastai_xla import __version__
 from fastai_xla.tpu.chips import check_chips_free
-from fastai_xla.tpu.hardware import CPU, Hardware, hardware, tpu_chips
-from fastai_xla.tpu.packages import installed
+from fastai_xla.tpu.hardware import CPU, Hardware, hardware, installed, tpu_chips
 
 Versions = Mapping[str, str | None]
 

@@ -24,9 +24,9 @@ import torch
 from fastai_xla import calls
 from fastai_xla.faults import XLAWorkerError
 from fastai_xla.install import check_install
+from fastai_xla.jobs.display import JobTable
 from fastai_xla.jobs.edits import PARTS, make_edits
 from fastai_xla.jobs.schedule import RUN_JOB, Job, Schedule
-from fastai_xla.jobs.table import JobTable
 from fastai_xla.objects.left_out import global_hooks
 from fastai_xla.objects.walk import walk
 from fastai_xla.options import Options

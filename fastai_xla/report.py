@@ -27,7 +27,7 @@ from fastai_xla.tpu.hardware import CPU
 from fastai_xla.tpu.lowering import cpu_only_note, falls_back_on_tpu
 from fastai_xla.tpu.peaks import peak_of
 from fastai_xla.util.memory import size
-from fastai_xla.util.stats import ADVICE, MANY_COMPILES, OTHER, Compile, Stats, Weights
+from fastai_xla.util.stats import ADVICE, MANY_COMPILES, OTHER, Compile, Footprint, Stats
 
 # %% ../nbs/report.ipynb #998fa3fa
 class Table:
@@ -186,7 +186,7 @@ def _compiles(processes: list[list[Stats]]) -> list[Compile]:
 LOW_SHARE = 0.2  # of the peak
 
 
-def _for_the_chip(report: XLAReport, weights: Weights) -> Iterator[str]:
+def _for_the_chip(report: XLAReport, weights: Footprint) -> Iterator[str]:
     "What would make the device's own part of a step faster."
     share, used, capacity = report.share_of_peak, report.peak_memory, report.memory_capacity
     if share is None or capacity is None:

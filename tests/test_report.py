@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from fastai_xla.report import summarize
-from fastai_xla.util.stats import LARGE_GRAPH, Stats, Weights
+from fastai_xla.util.stats import LARGE_GRAPH, Footprint, Stats
 
 pytestmark = on(1)
 LONG = dict(train=16 * BS)
@@ -171,7 +171,7 @@ def test_the_arithmetic_is_what_pytorch_counts(cores, reentrant):
 
 def on_a_tpu(share, memory, nbytes=2**30, in_float32=False, sharded=False):
     "The report of eight cores that each give these figures."
-    stats = Stats(weights=Weights(nbytes, in_float32, sharded), memory=memory and (memory * 2**30, 16 * 2**30))
+    stats = Stats(weights=Footprint(nbytes, in_float32, sharded), memory=memory and (memory * 2**30, 16 * 2**30))
     stats.steps["training"], stats.flops["training"], stats.seconds["device"] = 100, share * 197e12 * 10, 10
     return summarize("TPU v5e-8", 8, [[stats]] * 8, wall=10)
 

@@ -33,6 +33,7 @@ from torch import Tensor
 from fastai_xla.adapters import fingerprints
 from fastai_xla.adapters.metrics import StepResult, Tally
 from fastai_xla.adapters.schedules import set_hyper, value_at
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -87,7 +88,7 @@ def _record(step: StepAccess, recorder: Recorder) -> None:
     learn = recorder.learn
     if not len(learn.yb) or not step.tally:
         return
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # a shape needs no trace
+    with no_torch_function():  # a shape needs no trace
         items = find_bs(learn.yb)
     step.keep(items).scored = True
     for metric in step.tally.at_once:
@@ -116,14 +117,14 @@ def _show_progress(step: StepAccess, cb: Callback) -> None:
         return
     state = vars(cb.learn)
     if "smooth_loss" in state:
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # it is on the host
+        with no_torch_function():  # it is on the host
             cb.pbar.comment = f"{state['smooth_loss'].item():.4f}"
     cb.pbar.total = state["n_iter"]
     cb.pbar.update(state["iter"] + 1)
 
 
 def _schedule(step: StepAccess, cb: Callback) -> None:
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # its tensors are the host's, not the tape's
+    with no_torch_function():  # its tensors are the host's, not the tape's
         if not fingerprints.is_known(cb._update_val):
             cb.before_batch()
             return

@@ -32,7 +32,7 @@ from torch import Tensor, nn
 from fastai_xla.adapters.fingerprints import is_known
 from fastai_xla.backend.reads import users_line
 from fastai_xla.util import trees
-from fastai_xla.util.meetings import OPTIONAL
+from fastai_xla.util.rendezvous import OPTIONAL
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

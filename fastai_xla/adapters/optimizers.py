@@ -219,7 +219,7 @@ def start_lookahead(opt: Optimizer, copy: Callable[[list[Tensor]], list[Tensor]]
     if type(opt) is stock.Lookahead and opt.slow_weights is None:
         opt.slow_weights = L(L(copy(list(group))) for group in opt.param_lists)
 
-
+# %% ../../nbs/adapters/optimizers.ipynb #f09af6e5
 class Update:
     "A step of `opt` for the parameters that are `having` gradients. `place` puts new state on the device."
 

@@ -35,6 +35,7 @@ from fastai_xla.backend.reads import (
     is_in_place,
     is_read,
     name_of,
+    no_torch_function,
     users_line,
 )
 from fastai_xla.objects.code import OURS, is_users
@@ -156,7 +157,7 @@ class Mixing(TorchFunctionMode):
         self._to_host: str | None = None  # where they became a CPU tensor, which can
         self._held = trees.tensors(inputs)  # so that no `id` is used twice
         self._older = set(map(id, self._held))  # with their views
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             given = [t for t in self._held if not isinstance(t, torch.nn.Parameter)]
             self._kinds: dict[int, str | None] = {id(t): ROWS if t.ndim else MEAN for t in given}
             self._odd = {id(t) for t in given if t.ndim and not has_a_row_each(t, items)}
@@ -170,7 +171,7 @@ class Mixing(TorchFunctionMode):
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             self._see(func, args, kwargs, result)
         return result
 
@@ -183,7 +184,7 @@ class Mixing(TorchFunctionMode):
             return
         given = sources_of(name, args, kwargs)
         for t in given:
-            self._meet(t)
+            self._note_input(t)
         if read and name != "bool" and self._kinds.get(id(args[0])) not in (None, MEAN):
             if outputs:
                 self._to_host = self._to_host or f"`{called}` at {users_line()}"
@@ -197,7 +198,7 @@ class Mixing(TorchFunctionMode):
         self._held += outputs
         self._kinds |= dict.fromkeys(map(id, outputs), f"`{called}` at {users_line()}" if kind == "" else kind)
 
-    def _meet(self, t: Tensor) -> None:
+    def _note_input(self, t: Tensor) -> None:
         self.partial |= id(t) in self._odd
         if id(t) not in self._kinds:  # a weight, say, or an activation that the model has kept
             if t.is_cpu:  # `torch.LongTensor(rows)` is no call that a mode sees

@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fastai_xla.analysis import mixing
 from fastai_xla.analysis.mixing import is_along_items, names
-from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, name_of, users_line
+from fastai_xla.backend.reads import READS, Arguments, Function, Keywords, name_of, no_torch_function, users_line
 from fastai_xla.objects.code import OURS, is_users
 from fastai_xla.util import trees
 
@@ -79,14 +79,14 @@ class Watcher(TorchFunctionMode):
 
     def note_copy(self, copy: Tensor, t: Tensor) -> None:
         "Of a copy that no mode has seen."
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             self._kinds[copy] = self._kinds.get(t)
 
     def __torch_function__(
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
         result = func(*args, **(kwargs := kwargs or {}))
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             self._see(name_of(func), args, kwargs, result)
         return result
 

@@ -29,6 +29,7 @@ from fastai_xla.backend.clock import Clock
 from fastai_xla.backend.link import Link
 from fastai_xla.backend.lockstep import Turns
 from fastai_xla.backend.mesh import Mesh, MeshGraphs
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.backend.wiring import Wiring
 from fastai_xla.util import trees
 
@@ -99,7 +100,7 @@ class Device(Clock):
         return result
 
     def seed(self, seed: int) -> None:
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             torch_xla.manual_seed(seed)
 
     def wait(self) -> None:

@@ -26,7 +26,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastai_xla.backend.mesh import Mesh
-from fastai_xla.backend.reads import Arguments, Core, Function, Keywords, ReadDetector
+from fastai_xla.backend.reads import Arguments, DetectedReplica, Function, Keywords, ReadDetector
 from fastai_xla.util.splits import split_axis
 
 # %% ../../nbs/backend/layers.ipynb #6ae9f332
@@ -56,7 +56,7 @@ class _Product(torch.autograd.Function):
         ctx.save_for_backward(x if for_weight else None, weight if for_x else None)
         ctx.transposed, ctx.mesh = transposed, mesh
         ctx.set_materialize_grads(False)  # logits whose loss is taken in blocks get none
-        x, weight = mesh.meet(x, weight)
+        x, weight = mesh.operands(x, weight)
         return mesh.by_rows(x @ (weight.T if transposed else weight)).clone()
 
     @staticmethod
@@ -66,7 +66,7 @@ class _Product(torch.autograd.Function):
         (x, weight), mesh, of_x, of_weight = ctx.saved_tensors, ctx.mesh, None, None
         grad = mesh.by_rows(grad)
         if weight is not None:
-            grad, weight = mesh.meet(grad, weight)
+            grad, weight = mesh.operands(grad, weight)
             of_x = mesh.by_rows(grad @ (weight if ctx.transposed else weight.T))
         if x is not None:
             left, right = (t.reshape(-1, t.shape[-1]) for t in ((grad, x) if ctx.transposed else (x, grad)))
@@ -116,7 +116,7 @@ LAYERS: dict[Function, Function] = {
 class ShardingDetector(ReadDetector):
     "Makes a step's calls as a `ReadDetector` does, and those of `LAYERS` with their marks."
 
-    def __init__(self, replica: Core, found: Callable[[str, str], None], mesh: Mesh) -> None:
+    def __init__(self, replica: DetectedReplica, found: Callable[[str, str], None], mesh: Mesh) -> None:
         super().__init__(replica, found)
         self.mesh = mesh
 

@@ -20,7 +20,7 @@ class Link(Protocol):
         "Say what this replica is doing now."
 
     def post_collectives(self, count: int) -> None:
-        "Say how many collectives this replica has started since the cores last met."
+        "Say how many collectives this replica has started since the last rendezvous."
 
     def exchange(self, data: bytes) -> list[bytes]:
         "Wait for `data` from every replica on this host."

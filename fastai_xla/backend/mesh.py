@@ -22,6 +22,7 @@ import torch_xla.distributed.spmd as xs
 from torch import Tensor
 
 from fastai_xla.backend import private
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.backend.recompute import barrier
 from fastai_xla.util.splits import row_axis, split_axis
 
@@ -34,7 +35,7 @@ class Mesh:
     def __init__(self, count: int, device: torch.device, splits_weights: bool = False) -> None:
         self.count, self.device, self.splits_weights = count, device, splits_weights
         self._mesh, self._spec = xs.Mesh(list(range(count)), (count,), ("cores",)), functools.cache(self._new_spec)
-        self._met: list[Tensor] | None = None  # in a step, the latest activations to `meet` a weight
+        self._recent: list[Tensor] | None = None  # in a step, the latest activations that were `operands`
 
     def _new_spec(self, ndim: int, axis: int | None) -> xs.ShardingSpec:
         return xs.ShardingSpec(self._mesh, tuple("cores" if i == axis else None for i in range(ndim)))
@@ -50,7 +51,7 @@ class Mesh:
 
     def download(self, tensors: Sequence[Tensor], pending: Callable[[Sequence[Tensor]], list[bool]]) -> list[Tensor]:
         "`tensors` on the CPU. One that has been computed comes in parts, and is joined on the host."
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             found = zip(pending(tensors), private.shardings(tensors), strict=True)
             in_parts = [not waits and sharding.startswith("{devices") for waits, sharding in found]
             whole = iter(private.download([t for t, split in zip(tensors, in_parts, strict=True) if not split]))
@@ -75,30 +76,30 @@ class Mesh:
     @contextmanager
     def step(self) -> Iterator[None]:
         "Around a learner's step, which must call `end_graph` before each of its graphs runs."
-        outer, self._met = self._met, []
+        outer, self._recent = self._recent, []
         try:
             yield
         finally:
-            self._met = outer
+            self._recent = outer
 
     @property
     def in_step(self) -> bool:
-        return self._met is not None
+        return self._recent is not None
 
     def end_graph(self, device: torch.device) -> None:
         "Let go of the trace's activations, or the graph would return them. `device` puts the call on a tape."
-        self._met = []
+        self._recent = []
 
-    def meet(self, activation: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    def operands(self, activation: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         """The two sides of a product, in one precision. The weight is gathered once the product before can begin.
 
         It waits for two earlier activations, because the compiler drops one that nothing else uses.
         """
         activation, weight = activation * 1, weight * 1
-        barrier([weight, *([t.clone() for t in self._met] if self._met else [activation])])
+        barrier([weight, *([t.clone() for t in self._recent] if self._recent else [activation])])
         activation = self.by_rows(activation)
-        if self._met is not None:
-            self._met = [*self._met[-1:], activation.detach().clone()]
+        if self._recent is not None:
+            self._recent = [*self._recent[-1:], activation.detach().clone()]
         return activation, self.as_weight(weight.to(activation.dtype))
 
 

@@ -90,7 +90,7 @@ def users_line() -> str:
     return library or "the training loop"
 
 # %% ../../nbs/backend/reads.ipynb #42e807e7
-class Core(Protocol):
+class DetectedReplica(Protocol):
     "What the detector needs of a replica."
 
     pending: bool
@@ -122,7 +122,7 @@ class Core(Protocol):
 class ReadDetector:
     "Makes a step's calls on the device, and tells `found` of each read or fallback, as a kind and a place."
 
-    def __init__(self, replica: Core, found: Callable[[str, str], None]) -> None:
+    def __init__(self, replica: DetectedReplica, found: Callable[[str, str], None]) -> None:
         self.replica, self.found = replica, found
         self.collectives_within = False  # the forward and backward passes have collectives, as with `sync_bn`
         self.stops = 0  # calls that have needed a value
@@ -159,7 +159,7 @@ class ReadDetector:
 
     def _pending_views(self, args: Arguments) -> list[bool]:
         "A kept view has been computed on the core that sent it to the notebook, and is part of the graph on others."
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             views = [t for t in trees.tensors(args) if t._base is not None and t.device.type == "xla"]
         graphs = self.replica.graphs
         return graphs.pending(views) if views and graphs.can_replay() else []

@@ -22,6 +22,7 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor
 
 from fastai_xla.backend import private
+from fastai_xla.backend.reads import no_torch_function
 
 # %% ../../nbs/backend/recompute.ipynb #3d501145
 def barrier(tensors: list[Tensor]) -> None:
@@ -35,7 +36,7 @@ def random_state() -> int:
 
 
 def _draw_until(*states: int) -> None:
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with no_torch_function():
         while random_state() not in states:
             torch.rand((), device=torch_xla.device())
 

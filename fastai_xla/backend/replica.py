@@ -3,8 +3,8 @@
 The training code knows torch_xla through the `Replica` alone, which has its `Clock` and its `Device` as base classes.
 
 A collective is traced into the step's graph, so that a step is one graph. Every core must run each collective exactly once,
-and replicas that are threads must also run one and the same executable. So the cores meet on the host before they trace a
-collective and before they run a graph that has one, whether they are threads, processes or hosts:
+and replicas that are threads must also run one and the same executable. So the cores have a rendezvous on the host before they
+trace a collective and before they run a graph that has one, whether they are threads, processes or hosts:
 
 - A core that has only followed a tape, while another traces, goes back and traces too.
 - If their graphs would not be one executable, or a fallback is foreseen, the collective gets a graph of its own.
@@ -35,9 +35,9 @@ from fastai_xla.backend.device import Device
 from fastai_xla.backend.layers import ShardingDetector
 from fastai_xla.backend.link import Link
 from fastai_xla.backend.lockstep import Turns
-from fastai_xla.backend.reads import ReadDetector, users_line
+from fastai_xla.backend.reads import ReadDetector, no_torch_function, users_line
 from fastai_xla.util import trees
-from fastai_xla.util.meetings import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed
+from fastai_xla.util.rendezvous import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed
 
 T = TypeVar("T")
 DIVERGED = (
@@ -87,7 +87,6 @@ class Replica(Device):
         self.pending = False  # a collective is traced but has not run
         self.fuse_collectives = True  # into the step's graph
         self.calls = 0  # a digest of the calls traced since the last graph ran
-        self.falling_back: dict[str, set[str]] = {}  # the lines at which each function has
         self.step: StepUnderWay | None = None
         self.users_collectives = 0  # calls of torch_xla's own
         self.collectives_traced = self._collectives = 0
@@ -99,14 +98,14 @@ class Replica(Device):
 
     def fetch(self, tree: T) -> T:
         "`tree` with its tensors on the CPU, in at most one blocking read."
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             wanted = {id(t): t for t in trees.tensors(tree) if not t.is_cpu}
         if not wanted:
             return tree
         self.flush()
         if self.step:
             self.step.expose(list(wanted.values()))
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             wanted = {key: t for key, t in wanted.items() if t.device.type == "xla"}
         found = dict(zip(wanted, self.download(list(wanted.values())), strict=True))
 
@@ -159,7 +158,7 @@ class Replica(Device):
                 counts = turns.gather(Counter(keys))
             return [t for t, key in zip(values, keys, strict=True) if len({count[key] for count in counts}) > 1]
 
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             own = unlike_the_others(self.wiring.results(), lambda t: (t.shape, t.dtype))  # hashes are slow
             if own := unlike_the_others(own, lambda t: self.graphs.graph_hash([t])):
                 with self.graphs.told_apart(self.graphs.wiring(own)):
@@ -237,7 +236,7 @@ class Replica(Device):
         return all(offer == offers[self.rank] for offer in offers)
 
     def agree_to_run(self, graph: bytes | None) -> bool:
-        "Meet before running what has been traced. Returns whether every core has made it a `graph`."
+        "Wait for all cores before running what has been traced. Returns whether every core has made it a `graph`."
         if not self.pending:
             return True
         offers = self.exchange(RUNNING, (graph, self.calls) if self.turns else (bool(graph), 0))
@@ -253,7 +252,7 @@ class Replica(Device):
         "Each core's place, whether it has followed a tape past a collective, and its value."
         data = pickle.dumps((place, bool(self.pending and self.step and self.step.is_following), value), protocol=5)
         if self.cores > self.local_cores:
-            with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            with no_torch_function():
                 gathered = self.gather_on_device(data)
         else:
             with self.waiting("cores"):

@@ -19,14 +19,13 @@ import torch_xla
 from torch import Tensor
 
 from fastai_xla.backend.private import Graphs, download, in_own_type
-from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of
+from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of, no_torch_function
 from fastai_xla.objects.walk import live_tensors
 from fastai_xla.util import trees
 
 MOST_OUTLINES = 10_000
 MOST_VALUES = 500_000  # in one outline. Code that only ever reads its results never ends its trace
 QUESTIONS = frozenset(("shape", "size", "dim", "ndim", "dtype", "device", "requires_grad", "is_cpu", "__len__"))
-_own_calls: Any = torch._C.DisableTorchFunction
 
 # %% ../../nbs/backend/wiring.ipynb #69199511
 def _values(tensors: list[Tensor]) -> list[Tensor]:
@@ -74,11 +73,11 @@ class Wiring:
             self._numbers, self._through_views = {}, self._pending(self._through_views)
             self.outline = hash(uuid.uuid4())  # like no other, since the numbers begin again
         tensors = trees.tensors((args, kwargs))
-        with _own_calls():
+        with no_torch_function():
             taken = self._number(_values(tensors))
         result = make(*args, **kwargs)
         changes = result is None or is_in_place(name)
-        with _own_calls():
+        with no_torch_function():
             for value in (values := _values(tensors if changes else trees.tensors(result))):
                 in_own_type(value)
             if given := self._number(values):
@@ -97,12 +96,12 @@ class Wiring:
 
     def results(self) -> list[Tensor]:
         "The values that Python holds, and that have yet to be computed."
-        with _own_calls():
+        with no_torch_function():
             held = [t for t in live_tensors("xla") if t.device == self.device]
             return self._pending(_values(held + [t.grad for t in held if t.is_leaf and t.grad is not None]))
 
     def of_arguments(self, args: Arguments, kwargs: Keywords) -> str:
-        with _own_calls():
+        with no_torch_function():
             tensors = [t for t in trees.tensors((args, kwargs)) if _values([t])]
             return self._of(tensors) if self.is_on else ""
 
@@ -113,6 +112,6 @@ class Wiring:
         if outline not in self._known:
             if len(self._known) == MOST_OUTLINES:
                 self.forget()
-            with _own_calls():
+            with no_torch_function():
                 self._known[outline] = self._of(self.results() + written)
         return self._known[outline]

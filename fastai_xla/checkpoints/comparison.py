@@ -65,7 +65,7 @@ def _with(saved: Description, now: Description, keys: list[Key]) -> Description:
             found[subject][key] = now[subject][key]
     return {subject: fields for subject, fields in found.items() if fields or subject in now}
 
-
+# %% ../../nbs/checkpoints/comparison.ipynb #ce43cb95
 class Comparison:
     "Keeps the record of each fit of a run, on core 0. `note` tells the user something."
 

@@ -184,9 +184,9 @@ def newest(folders: list[Path]) -> tuple[Checkpoint | None, list[Path]]:
             f"No checkpoint is whole: {', '.join(map(str, damaged))} damaged or missing. Restore the folder from a "
             "copy. To start again, delete it or give `XLAResume` another name."
         )
-    if strays := [folder / MODEL for folder in folders if (folder / MODEL).exists()]:
+    if orphans := [folder / MODEL for folder in folders if (folder / MODEL).exists()]:
         raise CheckpointError(
-            f"{strays[0]} is there without the rest of a checkpoint. Copy the whole folder. To start again, move that "
+            f"{orphans[0]} is there without the rest of a checkpoint. Copy the whole folder. To start again, move that "
             "file or give `XLAResume` another name."
         )
     return None, []

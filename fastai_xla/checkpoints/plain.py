@@ -22,6 +22,7 @@ import xxhash
 from fastcore.foundation import L
 from torch import Tensor
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.objects import generators
 from fastai_xla.util import trees
 
@@ -83,7 +84,7 @@ def encode(value: object) -> Encoded:
     "The tensors are `value`'s own, and may be on the device. Raises `NotPlain`."
     tensors: list[Tensor] = []
     try:
-        with torch._C.DisableTorchFunction(), torch.no_grad():  # type: ignore[no-untyped-call]
+        with no_torch_function(), torch.no_grad():
             return json.dumps(_tree(value, tensors)), tensors
     except RecursionError:
         raise NotPlain("container that holds itself") from None

@@ -24,7 +24,7 @@ from fastai_xla.data import images, indices, sources
 from fastai_xla.data.feed import Feed, load_here, process_count
 from fastai_xla.data.plan import Plan as Plan
 from fastai_xla.data.relay import WINDOW
-from fastai_xla.data.sources import Costs, FastaiSource, FastaiStream, Job, Source, Stream, TorchStream
+from fastai_xla.data.sources import BatchJob, Costs, FastaiSource, FastaiStream, Source, Stream, TorchStream
 from fastai_xla.data.stream_pass import StreamPass
 from fastai_xla.data.transfer import Batch as Batch
 from fastai_xla.data.transfer import Padder as Padder
@@ -51,7 +51,7 @@ class Loaders:
     "A replica's loaders, and what lasts from one pass over them to the next."
 
     replica: "Replica"
-    find_padder: Callable[[Source, list[Any], bool], Padder | None]
+    find_padder: Callable[[Source, list[Any]], Padder | None]
     widen: bool  # `bs` is per core
     options: Options = Options()
     _wide: list[Any] = field(default_factory=list)
@@ -118,7 +118,7 @@ class Loaders:
             bs, cores = sources.batch_size(dl), cores * self._shards
             raise sources.too_small(dl, bs and (bs // cores if wide else bs), cores)
         draws = random.Random(f"{seed} {0 if shared else rank}")
-        jobs = [Job(idxs, draws.getrandbits(62), (rank, cores) if shared else None) for idxs in mine[:rounds]]
+        jobs = [BatchJob(idxs, draws.getrandbits(62), (rank, cores) if shared else None) for idxs in mine[:rounds]]
         own_seed = random.Random(f"{seed} core {rank}").getrandbits(62)
         return Plan(self._suited(source, training), jobs, rounds, own_seed, padder, training, everything, seed)
 
@@ -151,7 +151,7 @@ class Loaders:
         if id(dataset) not in self._kinds:
             with self._loading_here():
                 ragged = sources.is_ragged(source, order)
-                self._kinds[id(dataset)] = dataset, ragged, self.find_padder(source, order, ragged)
+                self._kinds[id(dataset)] = dataset, ragged, self.find_padder(source, order)
         return self._kinds[id(dataset)][1:]
 
     @contextmanager

@@ -42,8 +42,8 @@ from torch import Tensor
 from fastai_xla.data.errors import LoadError, failure
 from fastai_xla.data.images import has_images
 from fastai_xla.data.shuffles import TEXT_ORDER, is_language_model, set_text_order, text_order
-from fastai_xla.data.sources import Job, Source, Stream
-from fastai_xla.data.streams import Piece, Reader, Share, Verdict
+from fastai_xla.data.sources import BatchJob, Source, Stream
+from fastai_xla.data.streams import Piece, StreamReader, StreamShare, Verdict
 from fastai_xla.objects.code import is_users_class
 from fastai_xla.objects.pickling import Packer, unpacker
 from fastai_xla.objects.snapshots import Snapshot
@@ -128,7 +128,7 @@ def _work(source: Source, index: int, channel: Channel) -> None:
     try:
         source.costs.clear()
         if isinstance(source, Stream):
-            reader = Reader(source, channel.receive())
+            reader = StreamReader(source, channel.receive())
             send(verdict := reader.start())
             for piece in () if verdict is Verdict.UNCLEAR else reader:
                 send(piece)
@@ -145,7 +145,7 @@ def _work(source: Source, index: int, channel: Channel) -> None:
         channel.send(str(error if isinstance(error, LoadError) else failure("A batch", error)))
 
 
-def load_here(source: Source, jobs: list[Job]) -> Iterator[Any]:
+def load_here(source: Source, jobs: list[BatchJob]) -> Iterator[Any]:
     return (job.run(source) for job in jobs)
 
 # %% ../../nbs/data/feed.ipynb #1ebe4c0e
@@ -197,7 +197,7 @@ class Feed:
         if current and not self._snapshot.is_current():
             self._snapshot = _snapshot(self.source.dl)
 
-    def load(self, jobs: list[Job]) -> Iterator[Any]:
+    def load(self, jobs: list[BatchJob]) -> Iterator[Any]:
         "The batch of each job, in order. Each process works ahead until its socket is full."
         workers, texts = list(self.workers.items()), text_order(self.source.dl)
         self.busy = bool(jobs)
@@ -209,7 +209,7 @@ class Feed:
             self.busy = i < len(jobs) - 1
             yield batch
 
-    def add_reader(self, share: Share) -> None:
+    def add_reader(self, share: StreamShare) -> None:
         "Start a process that reads `share` of the stream."
         self.workers[self._fork()].send(share)
 

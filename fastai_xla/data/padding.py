@@ -59,7 +59,7 @@ def choose_shapes(seen: Sequence[Shape], count: int) -> list[Shape]:
 
 # %% ../../nbs/data/padding.ipynb #c93e2dda
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
     "How a collator pads. Its keys are positions among a batch's tensors."
 
     groups: list[dict[int, float]]  # what each tensor of each group is padded with
@@ -95,7 +95,7 @@ class Layout:
 class RightPadder:
     "Pads a batch to the first of `shapes` that holds it. A longer one is rounded up, as far as `limits`."
 
-    layout: Layout
+    layout: BatchLayout
     shapes: list[Shape]
     limits: Shape
 
@@ -120,7 +120,7 @@ class CannotPad(Exception):
 
 @dataclass(frozen=True)
 class Survey:
-    layout: Layout
+    layout: BatchLayout
     items: list[Any]  # batches of one item twice over, shortest first
     shapes: list[Shape]  # of some of the loader's own batches
 
@@ -177,7 +177,7 @@ def survey(source: sources.Source, order: list[Any], few: int) -> Survey | None:
         if any(len(pair[i]) != 2 for i in group):
             raise CannotPad("the collator joins the items, and does not give each a row")
         groups.append(_pad_values(pair, group, long - short))
-    layout, count = Layout(groups, len(sizes[0])), max(MOST_ITEMS // len(order[0]), 4)
+    layout, count = BatchLayout(groups, len(sizes[0])), max(MOST_ITEMS // len(order[0]), 4)
     batches = _load(source, order[:: -(-len(order) // count)])
     shapes = [layout.shape(plain_tensors(batch)) for batch in batches]
     if not all(shapes):

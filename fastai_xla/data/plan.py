@@ -16,7 +16,7 @@ from typing import Any
 
 from fastai_xla.data import streams
 from fastai_xla.data.feed import load_here
-from fastai_xla.data.sources import Job, Source, Stream
+from fastai_xla.data.sources import BatchJob, Source, Stream
 from fastai_xla.data.transfer import Padder
 
 # %% ../../nbs/data/plan.ipynb #38dd9a3f
@@ -25,7 +25,7 @@ class Plan:
     "What one core does in a pass of `rounds` steps. It may run out of batches before that."
 
     source: Source
-    jobs: list[Job]  # none for a stream
+    jobs: list[BatchJob]  # none for a stream
     rounds: int  # for validation on a stream, a guess
     seed: int
     padder: Padder | None

@@ -406,7 +406,7 @@ def is_ragged(source: Source, order: list[Any]) -> bool:
         )
 
 
-class Job(NamedTuple):
+class BatchJob(NamedTuple):
     "One batch to load."
 
     idxs: Any

@@ -26,7 +26,7 @@ from fastai_xla.data.feed import Feed, process_count
 from fastai_xla.data.plan import Plan
 from fastai_xla.data.relay import Relay
 from fastai_xla.data.sources import Stream
-from fastai_xla.data.streams import Share, Verdict, reason_not_to_split
+from fastai_xla.data.streams import StreamShare, Verdict, reason_not_to_split
 from fastai_xla.data.transfer import Batch, moved, prepare
 from fastai_xla.util import seeds
 
@@ -71,7 +71,7 @@ class StreamPass:
         self.is_split = readers != 1
         for number in range(replica.rank, readers or 1, replica.cores):
             if number:
-                self.feed.add_reader(Share(number, readers or 1, self.plan.stream_seed, self.keep_last))
+                self.feed.add_reader(StreamShare(number, readers or 1, self.plan.stream_seed, self.keep_last))
 
     def _start_first_reader(self) -> int:
         "Returns how many readers there are to be, on all cores."
@@ -80,7 +80,7 @@ class StreamPass:
         readers = 1 if reason else replica.cores * process_count(self.stream, replica.local_cores)
         for count in (readers, 1):
             self.feed.close()
-            self.feed.add_reader(Share(0, count, plan.stream_seed, self.keep_last))
+            self.feed.add_reader(StreamShare(0, count, plan.stream_seed, self.keep_last))
             with replica.waiting("data"):
                 verdict = self.feed.verdict()
             if verdict is Verdict.SPLIT:

@@ -31,7 +31,7 @@ from fastai_xla.objects.code import is_users, names_in
 from fastai_xla.util import seeds
 
 # %% ../../nbs/data/streams.ipynb #42651219
-class Share(NamedTuple):
+class StreamShare(NamedTuple):
     "The part of a stream that is reader `number`'s, of `readers` on all cores."
 
     number: int
@@ -95,10 +95,10 @@ def reason_not_to_split(stream: Stream) -> str | None:
     return None
 
 # %% ../../nbs/data/streams.ipynb #a4199d1f
-class Reader:
+class StreamReader:
     "Reads `share` of `stream`. It poses as a worker, so it needs a process of its own."
 
-    def __init__(self, stream: Stream, share: Share) -> None:
+    def __init__(self, stream: Stream, share: StreamShare) -> None:
         self.stream, self.share = stream, share
         self.seed = random.Random(f"{share.seed} reader {share.number}").getrandbits(62)
         self.position = 0

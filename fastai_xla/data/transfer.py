@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.data import images
 from fastai_xla.util import trees
 
@@ -42,7 +43,7 @@ class Batch:
 
     @functools.cached_property
     def items(self) -> int:
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]  # it is no call of the step's
+        with no_torch_function():  # it is no call of the step's
             return len(self.tensors[-1]) if self.tensors and self.tensors[-1].ndim else 1
 
     def on_device(self, subclasses: bool = False) -> Any:

@@ -23,7 +23,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastai_xla.generate.request import NotFixed, Request, class_in_transformers
+from fastai_xla.generate.request import GenerationRequest, NotFixed, class_in_transformers
 
 # %% ../../nbs/generate/choice.ipynb #c4f044e6
 State = dict[str, Tensor]
@@ -123,7 +123,7 @@ def _number(value: float) -> tuple[Tensor]:
     return (torch.tensor([[value]], dtype=torch.float32),)
 
 
-def _rule_for(processor: Any, request: Request, vocab: int, top_k: int) -> Rule:
+def _rule_for(processor: Any, request: GenerationRequest, vocab: int, top_k: int) -> Rule:
     ids, width, always = request.ids, request.ids.shape[1], request.new_tokens
 
     def during(apply: Callable[..., Tensor], tokens: object, start: int, stop: int) -> Rule:
@@ -172,7 +172,7 @@ def _rule_for(processor: Any, request: Request, vocab: int, top_k: int) -> Rule:
     raise NotFixed(f"it is given a `{type(processor).__name__}`")
 
 
-def rules_for(request: Request, vocab: int) -> list[Rule]:
+def rules_for(request: GenerationRequest, vocab: int) -> list[Rule]:
     "One for each of the processors of `request`, in order."
     rules, top_k = [], vocab
     for processor in request.processors:
@@ -181,7 +181,9 @@ def rules_for(request: Request, vocab: int) -> list[Rule]:
     return rules
 
 # %% ../../nbs/generate/choice.ipynb #b9d69d8a
-def first_state(request: Request, rules: list[Rule], rows: Tensor, room: int, widen: Callable[[int], int]) -> State:
+def first_state(
+    request: GenerationRequest, rules: list[Rule], rows: Tensor, room: int, widen: Callable[[int], int]
+) -> State:
     "What `choose` takes for those `rows` of `request`, but for the logits and the uniform numbers."
     state = {
         "count": torch.zeros(1, dtype=torch.long),

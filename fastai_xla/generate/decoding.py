@@ -24,7 +24,7 @@ from fastai_xla.backend import private
 from fastai_xla.generate import choice, forward
 from fastai_xla.generate.choice import Rule, State
 from fastai_xla.generate.programs import Program, upload_rows
-from fastai_xla.generate.request import Model, Request
+from fastai_xla.generate.request import GenerationRequest, Model
 from fastai_xla.generate.sharing import Sharing, round_up
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ PHASE = "generation"
 class _Decoder:
     "Takes one core's batches of `request`."
 
-    def __init__(self, replica: "Replica", model: Model, request: Request) -> None:
+    def __init__(self, replica: "Replica", model: Model, request: GenerationRequest) -> None:
         self.replica, self.model, self.request = replica, model, request
         self.lengths, self.room = forward.lengths_of(request), round_up(request.new_tokens)
         self.weights = [*model.parameters(), *model.buffers()]
@@ -94,7 +94,7 @@ class _Decoder:
         return F.pad(answer[:, :count], (0, most - count), value=self.request.pad)
 
 
-def decode(replica: "Replica", model: Model, request: Request, sharing: Sharing) -> Tensor:
+def decode(replica: "Replica", model: Model, request: GenerationRequest, sharing: Sharing) -> Tensor:
     "What `generate` gives for `request`, on the host."
     choice.rules_for(request, vocab=1)  # an unknown processor is found before anything is compiled
     decoder, cores, most = _Decoder(replica, model, request), sharing.cores(replica), request.new_tokens

@@ -18,12 +18,12 @@ from torch import Tensor
 from transformers.cache_utils import EncoderDecoderCache
 from transformers.modeling_outputs import BaseModelOutput
 
-from fastai_xla.generate.cache import cache_from, empty_cache, tensors_of
 from fastai_xla.generate.choice import State
-from fastai_xla.generate.request import Model, Request, accepts
+from fastai_xla.generate.kv_cache import cache_from, empty_cache, tensors_of
+from fastai_xla.generate.request import GenerationRequest, Model, accepts
 
 # %% ../../nbs/generate/forward.ipynb #1849b6cb
-def lengths_of(request: Request) -> Tensor:
+def lengths_of(request: GenerationRequest) -> Tensor:
     "For each answer, how many columns its prompt needs."
     if not request.source:
         return request.mask.cummax(1).values.sum(1)
@@ -32,7 +32,7 @@ def lengths_of(request: Request) -> Tensor:
     return request.source["attention_mask"].ne(0).long().flip(1).cummax(1).values.sum(1)[request.source_rows]
 
 
-def inputs_for(model: Model, request: Request, rows: Tensor, width: int) -> State:
+def inputs_for(model: Model, request: GenerationRequest, rows: Tensor, width: int) -> State:
     "What `prefill` takes for those `rows` of `request`, with prompts of `width` tokens."
     ids, mask = request.ids[rows], request.mask[rows]
     source = {name: t[request.source_rows[rows]] for name, t in request.source.items()}

@@ -24,12 +24,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.generate import own_path
 from fastai_xla.generate.request import (
     Arguments,
+    GenerationRequest,
     Model,
     NotFixed,
-    Request,
     claiming_host,
     host,
     prompts_of,
@@ -88,7 +89,7 @@ def shared_as(sharing: Sharing) -> Any:
 
 def _replayers(model: Model) -> list[Replayer]:
     "Those on the device of `model`. The last is of its own learner, or else of the latest."
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with no_torch_function():
         devices = {p.device for p in model.parameters()}
     found = {r: root() for r, root in list(_learners.items()) if devices == {r.replica.device}}
     owners = [r for r, root in found.items() if root is not None and model in root.modules()]
@@ -139,7 +140,7 @@ def _intercepted(stock: Function, instead: Function) -> Function:
     return method
 
 # %% ../../nbs/generate/interception.ipynb #1dc62999
-def _decode(replica: "Replica", model: Model, request: Request) -> Tensor:
+def _decode(replica: "Replica", model: Model, request: GenerationRequest) -> Tensor:
     from fastai_xla.generate.decoding import decode  # which imports torch_xla and transformers
 
     if not _replays[replica]:
@@ -184,7 +185,7 @@ def _detect_language(replica: "Replica", stock: Function, model: Model, argument
         others = set(range(model.config.vocab_size)) - set(config.lang_to_id.values())
         start, rows = torch.full((len(features), 1), config.decoder_start_token_id), torch.arange(len(features))
         only_languages = [SuppressTokensLogitsProcessor(sorted(others))]
-        request = Request(
+        request = GenerationRequest(
             start, torch.ones_like(start), {"input_features": features}, rows, 1, [], 0, only_languages, False
         )
         with suppress(NotFixed):

@@ -21,6 +21,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.generate.request import ROW_INPUTS, Arguments, Model, foreign_code, prompts_of, settings_of
 from fastai_xla.generate.sharing import Sharing
 from fastai_xla.ops.replacing import Replacing
@@ -41,7 +42,7 @@ def _on_device(replica: "Replica", model: Model) -> Iterator[None]:
         return tuple(map(move, args)), {name: move(x) for name, x in kwargs.items()}
 
     def after(*_: object) -> None:
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             replica.sync()
 
     with ExitStack() as stack:

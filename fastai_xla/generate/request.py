@@ -146,7 +146,7 @@ def most_positions(model: Model) -> int | None:
 
 # %% ../../nbs/generate/request.ipynb #5cbbed71
 @dataclass
-class Request:
+class GenerationRequest:
     "A call that fixed shapes can serve. Its tensors are on the host, and have a row for each answer."
 
     ids: Tensor  # what the answers continue: the prompts, or the decoder's first tokens
@@ -184,7 +184,7 @@ def _hand_back(
     return ids, logits_processor, stopping_criteria, generation_config, inputs
 
 
-def read_request(generate: Callable[..., Any], model: Model, arguments: Arguments) -> Request:
+def read_request(generate: Callable[..., Any], model: Model, arguments: Arguments) -> GenerationRequest:
     "What `generate(model, **arguments)` is to do. The tensors in `arguments` are on the host."
     from transformers.modeling_outputs import BaseModelOutput
 
@@ -211,7 +211,7 @@ def read_request(generate: Callable[..., Any], model: Model, arguments: Argument
     mask = None if source else inputs.get("attention_mask")
     rows = inputs["encoder_outputs"]["last_hidden_state"] if source else torch.arange(len(ids))
     length, ends = _stops(criteria)
-    return Request(
+    return GenerationRequest(
         ids.long(),
         torch.ones_like(ids).long() if mask is None else mask.ne(0).long(),
         source,

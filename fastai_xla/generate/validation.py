@@ -43,7 +43,7 @@ def _causal_mask(model: Model, arguments: Arguments) -> Tensor | None:
     return ids != (-1 if config.pad_token_id in (None, *ends) else config.pad_token_id)
 
 
-def check_form(model: Model, arguments: Arguments) -> None:
+def check_form(arguments: Arguments) -> None:
     "The prompts are a batch of tensors."
     for name in ROW_INPUTS & arguments.keys():
         if not isinstance(value := arguments[name], Tensor | None):

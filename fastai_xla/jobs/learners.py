@@ -31,7 +31,7 @@ from fastai_xla import report
 from fastai_xla.ops.replacing import on_device
 from fastai_xla.options import Options
 from fastai_xla.patches.settings import for_device
-from fastai_xla.train import loop, shares
+from fastai_xla.train import footprint, loop
 from fastai_xla.train.keeping import KeepingCallback
 from fastai_xla.util import files, seeds
 from fastai_xla.util.mixins import add_mixin, remove_mixin
@@ -154,7 +154,7 @@ class JobCore:
     def _attached(self, learn: Learner, options: Options | None) -> Iterator[None]:
         options, replica = options or self._options.get(learn, Options(spmd=False)), self._replica
         remove_mixin(learn)
-        with ExitStack() as stack, shares.explaining_memory(learn, replica):
+        with ExitStack() as stack, footprint.explaining_memory(learn, replica):
             stack.callback(self.adopt, learn)
             for_device()(loop.attach)(learn, replica, options, per_core=False, mixin=_OnCore)
             stack.callback(for_device()(loop.detach), learn)

@@ -22,7 +22,7 @@ from fastai_xla.calls import warm
 from fastai_xla.faults import XLAWorkerError
 from fastai_xla.install import says_busy
 from fastai_xla.jobs import results
-from fastai_xla.jobs.table import JobDisplay, JobTable, figures
+from fastai_xla.jobs.display import JobDisplay, JobTable, figures
 from fastai_xla.tpu import chips
 from fastai_xla.util.interrupts import uninterrupted
 from fastai_xla.util.processes import describe

@@ -103,7 +103,7 @@ def home_of(fn: types.FunctionType) -> types.ModuleType | None:
 class IsTorchScript(pickle.PicklingError):
     pass
 
-
+# %% ../../nbs/objects/pickling.ipynb #098c034f
 class Packer(cloudpickle.Pickler):
     "Pickles into `stream` and `buffers`."
 
@@ -214,8 +214,8 @@ def _real_home(cls: type) -> types.ModuleType | None:
     return next((module for module in modules if vars(module).get(cls.__name__) is cls), None)
 
 
-def unpacker(packed: list[Any], cls: type[pickle.Unpickler] = pickle.Unpickler) -> pickle.Unpickler:
-    return cls(io.BytesIO(packed[0]), buffers=packed[1:])
+def unpacker(packed: list[Any]) -> pickle.Unpickler:
+    return pickle.Unpickler(io.BytesIO(packed[0]), buffers=packed[1:])
 
 
 def pack(value: object) -> list[bytearray]:

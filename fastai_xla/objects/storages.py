@@ -134,7 +134,7 @@ Place = tuple[int, int, int]  # a block, an offset in it, and a size
 SMALL = 2**16  # bytes: a smaller block travels inside the pickle
 
 
-ALONE = "_xla_is_alone"  # marks a storage that `Table` has built on memory which no array or other storage has
+ALONE = "_xla_is_alone"  # marks a storage that `TensorTable` has built on memory which no array or other storage has
 
 
 def may_be_shared(t: Tensor) -> bool:
@@ -195,7 +195,7 @@ def _views(whole: Tensor, layout: Layout, offsets: NDArray[np.int64]) -> Sequenc
     return list(map(whole.as_strided, repeat(layout.shape), repeat(layout.stride), offsets.tolist()))
 
 
-class Table:
+class TensorTable:
     "Tensors, storages and arrays in a form that pickles quickly. `build` makes them again, in the same order."
 
     def __init__(self, objects: list[Tensor | Region]) -> None:

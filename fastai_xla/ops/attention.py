@@ -140,7 +140,7 @@ def _run(
     read: dict[str, Tensor],
     **sums: Tensor,
 ) -> dict[str, Tensor]:
-    from fastai_xla.backend.loops import over_blocks
+    from fastai_xla.backend.blocks import over_blocks
 
     lengths = [len(read["rows"]), len(read["columns"])]
     starts, count = pairs(lengths, options.causal, read.get("mask"), read["rows"].device)

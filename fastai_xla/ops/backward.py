@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.ops.registry import wraps
 from fastai_xla.patches import unseen
 from fastai_xla.util import trees
@@ -46,10 +47,10 @@ def leaves(losses: object) -> list[Tensor]:
     " XLA's tensors have no strides, so clipping or averaging it would give wrong numbers.",
 )
 def with_own_gradients(backward: Callable[..., None], losses: object, /, *args: Any, **kwargs: Any) -> None:
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with no_torch_function():
         fresh = [t for t in leaves(losses) if t.grad is None]
     backward(losses, *args, **kwargs)
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with no_torch_function():
         for t in fresh:
             grad = t.grad
             if grad is not None and torch._is_functional_tensor(grad) and not torch._is_functional_tensor_base(grad):

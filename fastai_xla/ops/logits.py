@@ -140,7 +140,7 @@ def _run(
     read: dict[str, Tensor | None],
     **sums: Tensor,
 ) -> dict[str, Tensor]:
-    from fastai_xla.backend.loops import over_blocks
+    from fastai_xla.backend.blocks import over_blocks
 
     size, device = block_size(options.classes, BLOCK), next(iter(sums.values())).device
     starts = torch.arange(0, options.classes, size, device=device)[:, None]

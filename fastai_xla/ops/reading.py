@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastai_xla.backend.reads import READS, Arguments, Keywords, is_read, names_device
+from fastai_xla.backend.reads import READS, Arguments, Keywords, is_read, names_device, no_torch_function
 from fastai_xla.ops.registry import aten, kernel, named, rewrites, wraps
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ SAME_HASH = "It runs the graph behind its tensors, which torch_xla may take for 
 def _reaches_host(func: Callable[..., Any], args: Arguments, kwargs: Keywords) -> bool:
     if getattr(func, "__name__", "") in READS:
         return is_read(func, args, kwargs)
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with no_torch_function():
         like = args[-1 if func is Tensor.type_as else 0] if args else None
         return (isinstance(like, Tensor) and like.is_cpu) or any(names_device(x, "cpu") for x in kwargs.values())
 

@@ -29,7 +29,7 @@ from torch import Tensor
 
 from fastai_xla import ops
 from fastai_xla.backend import modes
-from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device
+from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device, no_torch_function
 from fastai_xla.ops import reading, registry
 from fastai_xla.patches import moves, settings, table, unseen
 from fastai_xla.util import trees
@@ -41,7 +41,6 @@ for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):  # each m
     importlib.import_module(_module.name)
 
 BACKWARD = (Tensor.backward, unseen.backward, torch.autograd.grad)
-_no_torch_function: Any = torch._C.DisableTorchFunction
 
 # %% ../../nbs/ops/replacing.ipynb #64a8b893
 _libraries: dict[Function, torch.library.Library] = {}  # by operator
@@ -61,7 +60,7 @@ def _as_kernel(formula: Function) -> Function:
         return torch._from_functional_tensor(t)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _no_torch_function(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
+        with no_torch_function(), torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Functionalize, False):
             return trees.remap(unwrap, formula(*trees.remap(wrap, args), **kwargs))
 
     return run
@@ -96,7 +95,7 @@ def replacements(replica: "Replica", sync_bn: bool) -> dict[Function, Function]:
 
 
 def _involves_device(args: Arguments, kwargs: Keywords) -> bool:
-    with _no_torch_function():
+    with no_torch_function():
         if any(t.is_xla for t in trees.tensors((args, kwargs))):  # type: ignore[attr-defined]
             return True
     return any(names_device(x, "xla") for x in (*args, *kwargs.values()))

@@ -77,7 +77,7 @@ class _TileProduct(torch.autograd.Function):
 
     @staticmethod
     def _multiply(mesh: "Mesh", tiles: Tensor, matrices: Tensor, owners: Tensor, transposed: bool) -> Tensor:
-        tiles, matrices = mesh.meet(tiles, matrices)
+        tiles, matrices = mesh.operands(tiles, matrices)
         owned = mesh.by_rows(mesh.lay(matrices, None).index_select(0, owners))
         return mesh.by_rows(tiles @ (owned.mT if transposed else owned)).clone()
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.objects.left_out import gradient_hooks
 from fastai_xla.patches import table
 from fastai_xla.util import trees
@@ -37,7 +38,7 @@ def swap_in(t: Tensor, value: Tensor, grad: Tensor | None = None) -> None:
     t.grad = grad
     for registration in hooks:
         setattr(*registration)
-    with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+    with no_torch_function():
         is_held = value._use_count() > 1  # type: ignore[attr-defined]  # by autograd, which has what was inside `t`
         if is_held and value.requires_grad and value.is_leaf:
             get_gradient_edge(value).node.register_prehook(_refuse_gradient)

@@ -21,6 +21,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function
 
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.objects.reducers import python_of
 from fastai_xla.patches.table import patches
 from fastai_xla.util import trees
@@ -40,7 +41,7 @@ def _announced(function: Callable[..., Any], what: str) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         if _in_mode():
-            with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            with no_torch_function():
                 on_cpu = {t.is_cpu for t in trees.tensors(args)} == {True}
             if not on_cpu:
                 out_of_sight(what)

@@ -32,7 +32,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from fastai_xla.install import pip_command, versions
-from fastai_xla.tpu.packages import installed
+from fastai_xla.tpu.hardware import installed
 from fastai_xla.util.memory import diagnose
 
 MiB, GiB = 2**20, 2**30

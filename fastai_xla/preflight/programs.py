@@ -23,7 +23,7 @@ class Estimate:
 
 
 @dataclass(frozen=True)
-class Program:
+class TracedProgram:
     "One graph of a step."
 
     text: str  # StableHLO, with the arguments that it may overwrite marked
@@ -36,7 +36,7 @@ class Program:
 class TracedSteps:
     "The steps of one learner at one batch size."
 
-    programs: dict[str, list[Program]] = field(default_factory=dict)  # For "training" and "validation"
+    programs: dict[str, list[TracedProgram]] = field(default_factory=dict)  # For "training" and "validation"
     queued: dict[str, int] = field(default_factory=dict)  # Bytes of the batches that wait on the chip in each
     partitions: int = 1  # The chips that share each program, under SPMD
     fallbacks: list[str] = field(default_factory=list)

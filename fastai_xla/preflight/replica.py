@@ -33,13 +33,22 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fastai_xla.backend.link import LocalLink
 from fastai_xla.backend.placeholders import Placeholders
 from fastai_xla.backend.private import Graphs, shardings, upload
-from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, is_read, name_of, users_line
+from fastai_xla.backend.reads import (
+    Arguments,
+    Function,
+    Keywords,
+    ReadDetector,
+    is_read,
+    name_of,
+    no_torch_function,
+    users_line,
+)
 from fastai_xla.backend.replica import Replica
 from fastai_xla.objects.walk import live_tensors
 from fastai_xla.patches.moves import swap_in
 from fastai_xla.preflight.compiler import GiB, MiB, donate
 from fastai_xla.preflight.estimate import estimate
-from fastai_xla.preflight.programs import Program
+from fastai_xla.preflight.programs import TracedProgram
 from fastai_xla.preflight.stand_ins import blank
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin
@@ -47,7 +56,6 @@ from fastai_xla.util.splits import split_axis
 
 T = TypeVar("T")
 _graphs = Graphs()
-_unwatched: Any = torch._C.DisableTorchFunction  # keeps subclasses and the step's mode out of the bookkeeping
 
 # %% ../../nbs/preflight/replica.ipynb #5b71fd6a
 def _shared(t: Tensor, device: torch.device) -> Tensor:
@@ -110,7 +118,7 @@ class Sparing(ReadDetector if TYPE_CHECKING else object):  # type: ignore[misc]
 
     replica: "Capturing"
     sizes: dict[tuple[str, str], int]
-    largest: Program | None = None
+    largest: TracedProgram | None = None
 
     def run(self, func: Function, args: Arguments, kwargs: Keywords, instead: Function | None = None) -> Any:
         replica, name, stops = self.replica, name_of(func), self.stops
@@ -187,7 +195,7 @@ class Capturing(Replica):
         self.placeholders = Placeholders(self.mesh) if self.mesh else None
         self.is_heavy = weights * (1 if shard else self.shards) > MOST_TO_COPY
         self.reading_lines = reading_lines  # the lines at which each function has needed a value
-        self.programs: list[Program] | None = None  # where graphs go, if they are wanted
+        self.programs: list[TracedProgram] | None = None  # where graphs go, if they are wanted
         # Each tensor's last computed value
         self._before: MutableMapping[Tensor, Tensor] = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
@@ -197,7 +205,7 @@ class Capturing(Replica):
     def _put(self, t: Tensor) -> Tensor:
         if not self.placeholders or t.nbytes < (MiB if self.is_heavy else MOST_TO_COPY // self.shards):
             return self.really_upload(t)
-        with _unwatched():
+        with no_torch_function():
             return self.placeholders.new(t, split_axis(t.shape, self.shards) if self.weights_mesh else None)
 
     def upload(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -214,7 +222,7 @@ class Capturing(Replica):
         return uploaded
 
     def can_compute(self, tensors: Sequence[Tensor]) -> bool:
-        with _unwatched():
+        with no_torch_function():
             return not (self.placeholders and self.placeholders.behind(tensors))
 
     def download(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -254,9 +262,9 @@ class Capturing(Replica):
         others = set(map(id, [*self._before.values(), *Placeholders.alive, *self._left_over]))
         return [t for t in _device_tensors() if id(t) not in others and t.numel()]
 
-    def program(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> Program:
+    def program(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> TracedProgram:
         "The graph behind `outputs`, which may overwrite `donated`."
-        with _unwatched():
+        with no_torch_function():
             idle = _graphs.only(self._held(), computed=True)
             sizes = dict(zip(_graphs.buffers(idle), map(self.on_a_chip, idle), strict=True))
             outputs = [*outputs, *(self.placeholders.witness(outputs) if self.placeholders else ())]
@@ -265,7 +273,7 @@ class Capturing(Replica):
             buffers, spent = _graphs.buffers(list(inputs.values())), set(_graphs.buffers(donated))
         positions = [i for i, buffer in zip(inputs, buffers, strict=True) if buffer in spent]
         beside = sum(sizes[buffer] for buffer in sizes.keys() - buffers)
-        return Program(donate(_graphs.stablehlo(outputs), positions), beside, recorded, costs)
+        return TracedProgram(donate(_graphs.stablehlo(outputs), positions), beside, recorded, costs)
 
     def keep(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> None:
         if self.programs is not None:
@@ -278,7 +286,7 @@ class Capturing(Replica):
 
     def run_trace(self, queue: bool = False) -> bool:
         self.pending = False
-        with _unwatched():
+        with no_torch_function():
             held = self._held()
             outputs = _graphs.only(held, computed=False)
             if outputs:

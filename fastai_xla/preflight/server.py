@@ -36,7 +36,7 @@ from fastai_xla.data import sources
 from fastai_xla.data.batches import Batch, Loaders, Plan, prepare
 from fastai_xla.data.padding import RightPadder
 from fastai_xla.data.relay import WINDOW
-from fastai_xla.preflight.programs import Program, TracedSteps
+from fastai_xla.preflight.programs import TracedProgram, TracedSteps
 from fastai_xla.preflight.replica import Capturing, Sparing
 from fastai_xla.train import loop
 from fastai_xla.train.events import is_logger
@@ -129,9 +129,9 @@ class FewSteps(Pass):
     def _accumulating(self) -> bool:
         return any(cb.count for cb in self._accumulators())
 
-    def _take(self, i: int, batches: Iterator[Batch], update: bool = False, wanted: bool = True) -> list[Program]:
+    def _take(self, i: int, batches: Iterator[Batch], update: bool = False, wanted: bool = True) -> list[TracedProgram]:
         "The graphs of step `i`. With `update`, it ends an accumulation."
-        programs: list[Program] = []
+        programs: list[TracedProgram] = []
         if (batch := next(batches, None)) is None:
             return programs
         for cb in self._accumulators() if update else ():
@@ -150,7 +150,7 @@ class FewSteps(Pass):
             self.replica.programs = None
         return programs
 
-    def _keep(self, phase: str, programs: list[Program]) -> None:
+    def _keep(self, phase: str, programs: list[TracedProgram]) -> None:
         if programs:
             self.learn._trace.programs[phase], self.learn._trace.queued[phase] = programs, self.queued
 

@@ -30,8 +30,8 @@ from fastai_xla.patches import callouts
 from fastai_xla.patches.callouts import Callout, Numbered, entry
 from fastai_xla.replay import dispatch
 from fastai_xla.replay.live import Unreplayable
-from fastai_xla.replay.states import BACKWARD, TapedStep
 from fastai_xla.replay.tape import CACHE_MISS
+from fastai_xla.replay.taped_step import BACKWARD, TapedStep
 from fastai_xla.util import trees
 from fastai_xla.util.coroutines import Coroutine
 

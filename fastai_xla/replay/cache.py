@@ -19,8 +19,8 @@ from torch import Tensor
 from fastai_xla.replay.graph import NO_GRAPH, Graph
 from fastai_xla.replay.keys import Constants
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
-from fastai_xla.replay.states import TapedStep
 from fastai_xla.replay.tape import Node, Start, Tape
+from fastai_xla.replay.taped_step import TapedStep
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

@@ -18,8 +18,8 @@ from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, nam
 from fastai_xla.replay import arguments, numbers
 from fastai_xla.replay.keys import Key, involves_device
 from fastai_xla.replay.live import Unreplayable
-from fastai_xla.replay.states import TapedStep, upload_marker
 from fastai_xla.replay.tape import Node, Tape
+from fastai_xla.replay.taped_step import TapedStep, upload_marker
 from fastai_xla.util import trees
 
 # %% ../../nbs/replay/dispatch.ipynb #f3775426

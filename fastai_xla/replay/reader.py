@@ -25,8 +25,8 @@ from fastai_xla.replay.cache import GraphCache
 from fastai_xla.replay.dispatch import on_tape
 from fastai_xla.replay.live import Unreplayable
 from fastai_xla.replay.runner import Runner
-from fastai_xla.replay.states import TapedStep, read_marker
 from fastai_xla.replay.tape import Tape
+from fastai_xla.replay.taped_step import TapedStep, read_marker
 
 MOST_READS = 16  # of computed tensors in one step: each has a graph of its own, of all that comes before it
 

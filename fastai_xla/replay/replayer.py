@@ -40,9 +40,9 @@ from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
 from fastai_xla.replay.misses import Misses
 from fastai_xla.replay.reader import Reader
 from fastai_xla.replay.runner import Runner
-from fastai_xla.replay.states import BACKWARD as BACKWARD
-from fastai_xla.replay.states import TapedStep, Trace
 from fastai_xla.replay.tape import CACHE_MISS
+from fastai_xla.replay.taped_step import BACKWARD as BACKWARD
+from fastai_xla.replay.taped_step import TapedStep, Trace
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica

@@ -1,8 +1,8 @@
 """What this machine has, and how many cores a run can use.
 
 Only one process can hold a TPU chip, and starting the XLA runtime takes hold. So this module reads only sysfs,
-`/proc` and the environment. It imports neither torch nor torch_xla, contacts no network and never changes
-`os.environ`.
+`/proc`, the environment and packages' metadata. It imports neither torch nor torch_xla, contacts no network and never
+changes `os.environ`.
 
 Chips are PCI devices. torch_xla counts them the same way, so the two agree on how many workers there will be.
 
@@ -19,6 +19,7 @@ import math
 import os
 import re
 from dataclasses import dataclass
+from importlib import metadata
 from numbers import Integral
 from pathlib import Path
 
@@ -133,3 +134,11 @@ def resolve_cores(num_cores: int | None, hw: Hardware) -> int | None:
         f"num_cores is {cores}, but this {hw.name} has {has}, and torch_xla runs on one core or all of them. "
         "Pass num_cores=1, or leave it out to use all."
     )
+
+# %% ../../nbs/tpu/hardware.ipynb #8127c36b
+def installed(package: str) -> str | None:
+    "The version of `package`, from its metadata: importing torch_xla or libtpu would change the process's environment."
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None

@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.flop_counter import FlopCounterMode
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords
+from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
 from fastai_xla.ops.registry import named
 from fastai_xla.replay.replayer import BACKWARD
 from fastai_xla.util import trees
@@ -60,7 +60,7 @@ def flops_of(func: Function, leaves: tuple[Hashable, ...], layout: TreeSpec) -> 
     "Of a call and of its backward pass. The `leaves` of its arguments have an `Operand` for each tensor."
     counter = FlopCounterMode(display=False)
     with (
-        torch._C.DisableTorchFunction(),  # type: ignore[no-untyped-call]
+        no_torch_function(),
         torch.inference_mode(False),
         torch.set_grad_enabled(True),
         suppress(Exception),  # a call that needs its data, as one on packed sequences does, counts for nothing
@@ -94,7 +94,7 @@ class _Products(TorchFunctionMode):
                 del self.calls[counted:]
         if func in PRODUCTS:
             leaves, layout = tree_flatten((args, dict(kwargs or {})))
-            with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+            with no_torch_function():
                 self.calls.append(
                     (func, tuple(self._operand(x) if isinstance(x, Tensor) else x for x in leaves), layout)
                 )

@@ -25,7 +25,7 @@ from fastai_xla.analysis.guard import Guard
 from fastai_xla.backend.reads import Function, users_line
 from fastai_xla.replay.replayer import BACKWARD, Replayer
 from fastai_xla.train.gradients import Gradients
-from fastai_xla.train.state import StepState
+from fastai_xla.train.step_state import StepState
 from fastai_xla.train.whole_loss import WholeLoss
 from fastai_xla.util import trees
 

@@ -78,7 +78,7 @@ Changes = tuple[
     list[Callable[[Learner], None]], list[dict[str, Any]], list[bool] | None
 ]  # loads, hypers, what is trained
 
-
+# %% ../../nbs/train/events.ipynb #3f536324
 class Events:
     "Fires the events of a learner on one core."
 

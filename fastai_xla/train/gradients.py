@@ -20,7 +20,7 @@ from torch import Tensor
 
 from fastai_xla.adapters import optimizers
 from fastai_xla.analysis.guard import Guard
-from fastai_xla.backend.reads import Function
+from fastai_xla.backend.reads import Function, no_torch_function
 from fastai_xla.objects.left_out import gradient_hooks
 from fastai_xla.ops.backward import leaves
 from fastai_xla.replay.replayer import Replayer
@@ -106,7 +106,7 @@ class Gradients:
 
     def note_unknown(self, losses: object) -> None:
         "Say so if a backward pass from `losses` will reach a weight whose gradient is not averaged."
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             reached = {id(p) for p in leaves(losses) if isinstance(p, torch.nn.Parameter)}
         if reached.difference(map(id, self._all())):
             self.guard.found(UNKNOWN_WEIGHT)
@@ -153,7 +153,7 @@ class Gradients:
         having = {id(params[i]) for i in replayer.call(_having, params)}
         if missing := [p for p in params if id(p) in self.zeroed and id(p) not in having]:
             replayer.call(_fill, missing)  # after a cancelled backward pass, fastai steps with zeros
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             update = optimizers.Update(self.learn.opt, having | set(map(id, missing)), self.replica.upload)
             arguments = update.arguments(lambda numbers: replayer.feed(numbers, copy=False))
         replayer.call(self._update, *arguments)

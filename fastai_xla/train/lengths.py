@@ -100,7 +100,7 @@ def _onlookers(step: Step, tried: frozenset[str], padded: set[str]) -> Iterator[
             yield f"`{handler.name}` might see the padding in `{min(seen)}`"
 
 
-def find_padder(step: Step, source: sources.Source, order: list[Any], ragged: bool) -> Padder | None:
+def find_padder(step: Step, source: sources.Source, order: list[Any]) -> Padder | None:
     "What brings the batches of `source` to a few lengths without changing any result."
     learn = step.learn
     if isinstance(learn.model, text.TextClassifierOnXLA):

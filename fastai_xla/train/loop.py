@@ -44,8 +44,8 @@ from fastai_xla.train.passes import Pass, Share
 from fastai_xla.train.step import Step, own_method
 from fastai_xla.util import files
 from fastai_xla.util.files import replacing
-from fastai_xla.util.meetings import FAILURE, CoreFailed
 from fastai_xla.util.mixins import add_mixin, remove_mixin
+from fastai_xla.util.rendezvous import FAILURE, CoreFailed
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
@@ -59,7 +59,7 @@ def _load(data: bytes, kwargs: dict[str, object], learn: "OnXLA") -> None:
         super(OnXLA, learn).load(io.BytesIO(data), device="cpu", **kwargs)
     learn._xla_step.placement.to_device()
 
-
+# %% ../../nbs/train/loop.ipynb #4ebbd256
 class OnXLA(Learner if TYPE_CHECKING else object):  # type: ignore[misc]
     _xla_step: Step
     _loaders: Loaders

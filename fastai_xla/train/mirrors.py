@@ -31,7 +31,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of
+from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place, name_of, no_torch_function
 from fastai_xla.objects.contents import Category
 from fastai_xla.objects.storages import bounds, bulk, dense_on_cpu, may_be_shared
 from fastai_xla.objects.walk import Holdings
@@ -41,9 +41,6 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/train/mirrors.ipynb #6c71fb1f
-no_torch_function: Any = torch._C.DisableTorchFunction
-
-
 def _differing(a: Tensor, b: Tensor) -> Tensor:
     return (a != b) & ~(a.isnan() & b.isnan())
 

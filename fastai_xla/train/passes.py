@@ -38,9 +38,9 @@ from fastai_xla.patches.settings import for_device
 from fastai_xla.train import lengths
 from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
+from fastai_xla.train.footprint import footprint_of
 from fastai_xla.train.keeping import Keeper
 from fastai_xla.train.profile import Recording
-from fastai_xla.train.shares import weights_of
 from fastai_xla.train.step import Step, own_method
 from fastai_xla.util import seeds
 
@@ -219,7 +219,7 @@ class Pass:
         end_pass(self.learn.model, self.replica, self.step.guard, self.training)
         self.replica.sync()
         if self.training:
-            self.replica.stats.weights = weights_of(self.learn, bool(self.replica.weights_mesh))
+            self.replica.stats.weights = footprint_of(self.learn, bool(self.replica.weights_mesh))
 
 
 class Share:

@@ -34,8 +34,8 @@ from fastai_xla.objects.walk import Holdings
 from fastai_xla.ops.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.patches.moves import swap_in
 from fastai_xla.patches.transformers import prepare_transformers
+from fastai_xla.train.footprint import Loading
 from fastai_xla.train.mirrors import Mirrors
-from fastai_xla.train.shares import Loading
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
 

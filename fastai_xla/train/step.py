@@ -22,7 +22,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
-import torch
 from fastai.callback.core import CancelBackwardException, CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from torch import Tensor, nn
@@ -32,7 +31,7 @@ from fastai_xla.adapters.metrics import StepResult, Tally
 from fastai_xla.analysis.doubts import doubts
 from fastai_xla.analysis.guard import Guard
 from fastai_xla.analysis.watcher import READ, SUM, Dependence, Watcher
-from fastai_xla.backend.reads import Arguments, Function, Keywords
+from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
 from fastai_xla.data.transfer import Batch
 from fastai_xla.ops import registry
 from fastai_xla.ops.replacing import replacements
@@ -48,7 +47,7 @@ from fastai_xla.train.handlers import names_weights
 from fastai_xla.train.heads import Heads
 from fastai_xla.train.placement import Placement
 from fastai_xla.train.profile import Fire
-from fastai_xla.train.state import PassState, StepState
+from fastai_xla.train.step_state import PassState, StepState
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -76,7 +75,7 @@ def own_method(learn: Learner, name: str) -> Callable[..., Any] | None:
     method = vars(learn).get(name) or getattr(_before_mixin(learn), name)
     return None if name not in vars(learn) and fingerprints.is_known(method) else method
 
-
+# %% ../../nbs/train/step.ipynb #3cbdecc0
 class Step:
     "Takes the steps of `learn` on one core. What lasts for one step is in `now`, and for one pass in `of_pass`."
 
@@ -324,7 +323,7 @@ class Step:
         loss: Tensor = self.learn.loss
         if not (spare := self.now.spare_loss) or spare[0] is not loss:
             return loss
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             changed = loss.is_cpu or (self.replayer.live.needs_sync and self.replica.graphs.pending([loss])[0])
         return loss if changed else spare[1]
 

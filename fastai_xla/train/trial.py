@@ -28,7 +28,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fastai_xla.adapters.optimizers import OPTIMIZERS
-from fastai_xla.backend.reads import Arguments, Function, Keywords
+from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
 from fastai_xla.objects.walk import walk
 from fastai_xla.util import seeds
 
@@ -88,7 +88,7 @@ class Trial:
         }
         self.weights: dict[int, Tensor] = {}
         kept = []
-        with torch._C.DisableTorchFunction(), seeds.aside(0):  # type: ignore[no-untyped-call]
+        with no_torch_function(), seeds.aside(0):
             for t in (obj for obj in reached if isinstance(obj, Tensor)):
                 is_drawn = t.numel() > MOST_TO_FETCH or (isinstance(t, nn.Parameter) and id(t) not in padded)
                 if is_drawn and t.is_floating_point():

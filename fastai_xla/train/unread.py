@@ -17,15 +17,15 @@ __all__ = []
 # %% ../../nbs/train/unread.ipynb #8cd3920c
 from types import FunctionType
 
-import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 
 from fastai_xla.adapters.callbacks import BATCH_EVENTS
 from fastai_xla.analysis.doubts import EVENTS, users_functions
+from fastai_xla.backend.reads import no_torch_function
 from fastai_xla.objects.code import names_in
 from fastai_xla.train.events import Events
-from fastai_xla.train.state import PassState
+from fastai_xla.train.step_state import PassState
 from fastai_xla.util import trees
 
 # %% ../../nbs/train/unread.ipynb #a3ba226f
@@ -61,7 +61,7 @@ def _is_read(field: str, events: Events, of_pass: PassState) -> bool:
 def let_go(learn: Learner, events: Events, of_pass: PassState) -> None:
     "Call it just before the step's graph runs."
     for field in NAMES:
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             size = sum([t.nbytes for t in trees.tensors(vars(learn).get(field))])
         if size < LARGE:
             continue

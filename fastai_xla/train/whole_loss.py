@@ -26,11 +26,11 @@ from fastai_xla.adapters import losses
 from fastai_xla.analysis.doubts import of_loss
 from fastai_xla.analysis.guard import Guard
 from fastai_xla.analysis.mixing import Mixing, has_a_row_each
-from fastai_xla.backend.reads import Function
+from fastai_xla.backend.reads import Function, no_torch_function
 from fastai_xla.objects.snapshots import Snapshot
 from fastai_xla.replay.replayer import Replayer
 from fastai_xla.util import trees
-from fastai_xla.util.meetings import OPTIONAL, CoreFailed
+from fastai_xla.util.rendezvous import OPTIONAL, CoreFailed
 
 MOST_BYTES = 2**29  # of the global batch's predictions and targets, which every core would hold several times
 NOT_THE_LOSSES = (Learner, DataLoaders, DataLoader, torch.utils.data.DataLoader)
@@ -96,7 +96,7 @@ class WholeLoss:
             return losses.compute(func, *inputs), False
         if where := self._where():
             return self._of_all(func, inputs, items, where) or (func(*inputs), False)
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             before, collectives = Snapshot(func, NOT_THE_LOSSES) if is_first else None, replica.users_collectives
         with Mixing(inputs, items, reduction) as mixing:
             loss = func(*inputs)
@@ -144,7 +144,7 @@ class WholeLoss:
     def _gathered(self, inputs: tuple[Any, ...], items: int, where: str) -> tuple[Any, ...] | None:
         "`inputs` with the rows of all cores, if they can be joined."
         replica = self.replica
-        with torch._C.DisableTorchFunction():  # type: ignore[no-untyped-call]
+        with no_torch_function():
             shares = {id(t): t for t in trees.tensors(inputs) if has_a_row_each(t, items)}
             forms = [(tuple(t.shape), t.dtype, t.is_cpu or t.is_complex()) for t in shares.values()]
             size = sum(t.nbytes for t in shares.values()) * replica.cores

@@ -47,7 +47,7 @@ class Compile:
 
 
 @dataclass(frozen=True)
-class Weights:
+class Footprint:
     "How a learner holds its weights."
 
     nbytes: int  # of a whole copy, with the gradients and the optimizer's state
@@ -65,7 +65,7 @@ class Stats:
     replayed: int = 0
     items: int = 0
     flops: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by phase, as `steps` is
-    weights: Weights | None = None
+    weights: Footprint | None = None
     memory: tuple[int, int] | None = None  # the core's peak and its capacity, in bytes
     compiles: list[Compile] = field(default_factory=list)
     fallbacks: dict[str, None] = field(default_factory=dict)  # an ordered set, like the next three

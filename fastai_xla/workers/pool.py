@@ -61,7 +61,7 @@ class Request:
 
 
 @dataclass
-class Core:
+class RemoteReplica:
     "A replica, as the notebook knows it."
 
     channel: Channel
@@ -77,7 +77,7 @@ class Outcome:
     receive: Callable[[list[bytearray]], None] = lambda answer: None  # each epoch's, and the last with the result
     stats: dict[int, Stats] = field(default_factory=dict)
 
-
+# %% ../../nbs/workers/pool.ipynb #89a1f31b
 class Pool:
     "A launcher and its replicas on this host. Errors count its cores from `first_core`."
 
@@ -87,7 +87,7 @@ class Pool:
         self.owner, self.calls, self.arena, self._first_core = os.getpid(), 0, arena, first_core
         self._began = self._checked = time.monotonic()
         self._recovered: dict[int, bool] | None = None  # by rank, from an exception until the next request
-        self.cores: dict[int, Core] = {}
+        self.cores: dict[int, RemoteReplica] = {}
         self.world = self.local = 0  # as the replicas report them
         self.shards = 1  # cores that each replica drives
         self.stderr, self._scratch = "", list[str]()
@@ -224,7 +224,7 @@ class Pool:
                 return
         sock.close()
 
-    def _send(self, core: Core, message: object) -> None:
+    def _send(self, core: RemoteReplica, message: object) -> None:
         with suppress(OSError):  # its channel's end says that it has died
             core.channel.send(message)
 
@@ -238,7 +238,7 @@ class Pool:
         match name:
             case "hello":
                 rank, self.world, self.local, thread = args
-                self.cores[rank] = Core(channel, rank, pid, thread)
+                self.cores[rank] = RemoteReplica(channel, rank, pid, thread)
             case "shards":
                 self.shards = args[0]
             case "exchange" if self._recovered is not None:

@@ -43,7 +43,7 @@ from fastai.learner import Learner
 from fastai_xla.backend import spawn
 from fastai_xla.backend.replica import Replica
 from fastai_xla.objects.storages import is_dense
-from fastai_xla.train import agreement, loop, shares
+from fastai_xla.train import agreement, footprint, loop
 from fastai_xla.util import memory, seeds
 from fastai_xla.util.processes import describe, imports_done
 from fastai_xla.workers.link import CalledOff, WorkerLink, connect, current_link, set_up_process
@@ -75,7 +75,7 @@ def run_call(replica: Replica, link: WorkerLink, request: Request) -> Packed | N
         seeds.set_state(around.random)
         replica.seed(random.Random(repr((around.random, replica.rank))).getrandbits(62))  # for draws outside a pass
         agreement.share_weights(learn, replica)
-        explained = functools.partial(shares.explaining_memory, learn, replica)
+        explained = functools.partial(footprint.explaining_memory, learn, replica)
         if changes and resident:
             stack.enter_context(resident.uploading())
             stack.enter_context(changes.frozen.uploading(replica.graphs))

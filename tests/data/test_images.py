@@ -45,7 +45,7 @@ def loader(
 
 def side_by_side(dls, seed=0):
     "A training batch from the fast path, as the step gets it; fastai's; and the fast path's source and host batch."
-    dl, job = dls.train, sources.Job(list(range(8)), seed)
+    dl, job = dls.train, sources.BatchJob(list(range(8)), seed)
     dl.before_iter()
     wanted = job.run(sources.source_of(dl))
     after = random.random(), torch.rand(1)

@@ -8,7 +8,6 @@ from fastai.data.load import DataLoader
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_xla.data import indices
 from fastai_xla.data.batches import Loaders
 from fastai_xla.util import seeds
 
@@ -72,11 +71,3 @@ def test_validation_has_each_item_once_in_order(make, items, bs, cores, shuffle)
     dealt = [job.idxs for step in range(rounds) for plan in by_core for job in plan.jobs[step : step + 1]]
     seeds.seed_all(0)
     assert dealt == [batch.tolist() for batch in make(items, bs, shuffle, False)]
-
-
-@seeded
-@given(st.integers(1, 5000), st.integers(1, 64), st.data())
-def test_padding_never_shortens_and_has_few_lengths(top, bottom, data):
-    lengths = indices.ladder(top, bottom)
-    length = data.draw(st.integers(1, top))
-    assert len(lengths) <= 7 and length <= indices.rung(length, lengths) <= top

@@ -275,7 +275,7 @@ def test_a_weight_can_be_gathered_while_the_layer_before_runs():
         replica = learn._xla_step.replica
         inputs = replica.upload([torch.zeros(CORES, 20 + i) for i in range(4)])
         with replica.mesh.step():
-            weights = [replica.mesh.meet(x, torch.ones(32, 32).to(x.device))[1] for x in inputs]
+            weights = [replica.mesh.operands(x, torch.ones(32, 32).to(x.device))[1] for x in inputs]
         taken = [replica.graphs.graph_inputs([weight]) for weight in weights]
         return [{t.shape[1] - 20 for t in each if t.shape[:1] == (CORES,)} for each in taken]
 

@@ -33,7 +33,7 @@ from fastai_xla.workers.transfer.updates import Globals, Update
 
 # %% ../../../nbs/workers/transfer/answering.ipynb #df5d23a3
 @dataclass
-class Contents:
+class TensorContents:
     "A shared tensor's contents, where the tensor itself would be sent as its position."
 
     t: Tensor
@@ -60,7 +60,7 @@ class _AnswerPacker(Packer):
         return t if t.is_cpu else self.fetch(t)
 
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, Contents):
+        if isinstance(obj, TensorContents):
             value = self.on_host(obj.t).detach()
             self._passing |= {value.data_ptr()} if value.layout == torch.strided else set()
             return trees.plain, (value,)

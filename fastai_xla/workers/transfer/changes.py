@@ -38,7 +38,7 @@ from fastai_xla.objects.snapshots import Snapshot, same
 from fastai_xla.train.loop import OnXLA
 from fastai_xla.util import seeds
 from fastai_xla.workers.transfer import modules, updates
-from fastai_xla.workers.transfer.answering import Answerer, Contents
+from fastai_xla.workers.transfer.answering import Answerer, TensorContents
 from fastai_xla.workers.transfer.remote_call import Packed, weights_of, with_wrapped
 from fastai_xla.workers.transfer.unpacking import Unpacked
 from fastai_xla.workers.transfer.updates import Globals, Update
@@ -192,12 +192,12 @@ class Changes:
     def _of_contents(self, obj: Any, zeroed: set[int]) -> Iterator[Update]:
         "The updates of an object that has more than attributes."
         if isinstance(obj, Tensor) and obj.is_cpu and id(obj) not in self._weights:
-            yield [updates.set_data, obj, Contents(obj)]
+            yield [updates.set_data, obj, TensorContents(obj)]
             yield [set_attributes, obj, dict(vars(obj)), []]
         elif isinstance(obj, Tensor):
             grad: Tensor | int | None = obj.grad if obj.is_leaf else None
             grad = 0 if grad is None and id(obj) in zeroed else grad
-            yield [updates.set_tensor, obj, Contents(obj), obj.requires_grad, grad]
+            yield [updates.set_tensor, obj, TensorContents(obj), obj.requires_grad, grad]
         elif isinstance(obj, np.ndarray):
             yield [updates.set_array, obj, obj.view(np.ndarray) if type(obj) is np.memmap else obj.view()]
         elif isinstance(obj, CONTAINERS):

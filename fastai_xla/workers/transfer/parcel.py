@@ -25,7 +25,7 @@ from fastai_xla.adapters.optimizers import OPTIMIZERS
 from fastai_xla.objects.contents import Category
 from fastai_xla.objects.left_out import gradient_hooks
 from fastai_xla.objects.pickling import IsTorchScript, Packer, can_pickle, culprit
-from fastai_xla.objects.storages import Table, bulk, dense_on_cpu
+from fastai_xla.objects.storages import TensorTable, bulk, dense_on_cpu
 from fastai_xla.objects.walk import Holdings
 from fastai_xla.workers.transfer import modules
 from fastai_xla.workers.transfer.remote_call import LeftOut, Packed, RemoteCall, left_out_of, weights_of, with_wrapped
@@ -46,7 +46,7 @@ def _left_out(call: RemoteCall, held: Holdings, packer: Packer) -> LeftOut:
 
 
 class _Outbound(modules.CodePacker):
-    "Leaves storages, and the plain tensors and arrays of `held`, to a `Table`."
+    "Leaves storages, and the plain tensors and arrays of `held`, to a `TensorTable`."
 
     def __init__(self, held: Holdings) -> None:
         super().__init__()
@@ -117,6 +117,6 @@ class Parcel:
             pickled = list(compress(found, map(packer.memo.copy().__contains__, map(id, found))))
             packer.dump((pickled, copied := list(packer.copied)))
             listed, table = packer.listed(), Packer()
-            table.dump(Table(listed))
+            table.dump(TensorTable(listed))
             self.shared = without_storages(listed) + pickled + copied
         self.packed: Packed = [packer.packed()[0], *table.packed(), *packer.buffers]

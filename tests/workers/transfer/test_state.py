@@ -7,7 +7,7 @@ from helpers import *
 
 from fastai_xla import calls
 from fastai_xla.objects.snapshots import Snapshot
-from fastai_xla.objects.storages import Table
+from fastai_xla.objects.storages import TensorTable
 from fastai_xla.util.channel import Channel
 
 
@@ -72,7 +72,7 @@ def test_tensors_and_arrays_arrive_with_their_values_and_their_overlaps():
         *[x[5] for _ in range(20)],
     ]
     sent = [*views, torch.tensor(True), x.bfloat16(), labels, labels[::-1, 1], labels.T, torch.from_numpy(labels)[1]]
-    built, layouts = pickle.loads(pickle.dumps(Table(sent), protocol=5)).build()
+    built, layouts = pickle.loads(pickle.dumps(TensorTable(sent), protocol=5)).build()
     assert len(set(map(id, built))) == len(sent) and not layouts.moved()
     for copy_, original in zip(built, sent, strict=True):
         assert type(copy_) is type(original) and copy_.dtype == original.dtype and copy_.tolist() == original.tolist()
