@@ -18,7 +18,7 @@ Modules:
 - `fastai_xla.backend.clock`: Keep the record of where one core's time goes, and read what torch_xla has counted meanwhile.
 - `fastai_xla.backend.device`: Move tensors and batches to and from one replica's device.
 - `fastai_xla.backend.gathers`: Take rows from each core's own part of a tensor.
-- `fastai_xla.backend.layers`: Bring each weight to the batch, and not the batch to the weight.
+- `fastai_xla.backend.layers`: With split weights, have each core gather a layer's whole weight and keep its own rows of the batch.
 - `fastai_xla.backend.link`: Say what a replica needs of the process that it runs in.
 - `fastai_xla.backend.lockstep`: Make replicas that are threads of one process take turns.
 - `fastai_xla.backend.mesh`: All the cores as one device, and how tensors lie on them.
@@ -78,7 +78,7 @@ Modules:
 - `fastai_xla.generate.programs`: Trace a function of named tensors once, and run its graph as often as needed.
 - `fastai_xla.generate.request`: What a call of `generate` asks for, and whether fixed shapes can give it.
 - `fastai_xla.generate.sharing`: Group the prompts into batches of a few sizes, and deal those to the cores.
-- `fastai_xla.generate.split_weights`: Bring the few rows of a decoding step to each weight.
+- `fastai_xla.generate.split_weights`: In a decoding step, leave split weights where they are and move the activations, which are far smaller.
 - `fastai_xla.generate.validation`: Refuse a call of `generate` that cannot give a right answer.
 - `fastai_xla.generation`: `xla_generate`: a Hugging Face model's `generate`, on every core.
 - `fastai_xla.hf.export`: Pickle a module's classes and functions as its source.
@@ -181,7 +181,7 @@ Modules:
 - `fastai_xla.train.step`: Take one batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.train.step_state`: All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
 - `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
-- `fastai_xla.train.unread`: Keep a large batch or prediction out of the step's results.
+- `fastai_xla.train.unread`: Keep `learn.xb` and `learn.pred` out of a step's results, if they are large and nothing is going to read them.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
 - `fastai_xla.util.channel`: Send Python objects between the notebook, the replicas and the loader processes.
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.

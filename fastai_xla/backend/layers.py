@@ -1,4 +1,4 @@
-"""Bring each weight to the batch, and not the batch to the weight.
+"""With split weights, have each core gather a layer's whole weight and keep its own rows of the batch.
 
 The rows of a batch and the parts of a weight lie on the same cores, so one of the two must be gathered where they meet.
 The partitioner may choose either. Here the activations on both sides of a layer, and their gradients, are marked as split by

@@ -1,4 +1,4 @@
-"""Bring the few rows of a decoding step to each weight.
+"""In a decoding step, leave split weights where they are and move the activations, which are far smaller.
 
 A training step gathers each split weight where it meets the batch. For one token a row, that would move the whole model
 for every token. Here the activations on both sides of a layer are marked to suit the way that its weight lies, so that each

@@ -10,7 +10,7 @@ on each side of it.
 | --- | --- |
 | When two calls count as the same | `keys`, `tape`, `arguments`, `numbers` |
 | What becomes of a call, or of a read | `dispatch`, `reader`, `host_copies` |
-| What happens on a cache miss, and what the report says of it | `states`, `misses` |
+| What happens on a cache miss, and what the report says of it | `taped_step`, `misses` |
 | Gradient checkpointing and `autograd.Function`s | `backward`, `patches.callouts` |
 | How a trace becomes a graph, and how that runs | `graph`, `cache`, `runner` |
 | Where the weights are between steps | `live`, `bundles` |"""

@@ -1,6 +1,4 @@
-"""Keep a large batch or prediction out of the step's results.
-
-Keep `learn.xb` and `learn.pred` out of a step's results, if they are large and nothing is going to read them.
+"""Keep `learn.xb` and `learn.pred` out of a step's results, if they are large and nothing is going to read them.
 
 A graph returns every tensor that Python holds when it runs. The learner always holds these two, and they are often the largest
 of the step: images converted to floats, or a score for each pixel or token. To return them the device must write them out,
