@@ -35,7 +35,7 @@ assert learn.to_xla(cores).to_xla() is learn and weight.device.type == "xla" and
 assert learn.lr_find(num_it=30, show_plot=False) == pytest.approx(suggested)
 learn.fit_one_cycle(2, 1e-2, cbs=(seen := Counts()))
 report, second = learn.xla_report(), seen.passes[1]
-assert (second.compiles, second.graphs) == (0, 20) and second.reads <= 4, second
+assert (second.compiles, second.graphs) == (0, 20) and second.reads <= reads_in_a_pass(20, 1), second
 assert report.cores == cores and report.replayed >= 36, report
 learn.fit(1)
 
