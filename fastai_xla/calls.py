@@ -86,7 +86,7 @@ def refuse_in_worker(what: str) -> None:
     if sigterm.FOLDER in os.environ:
         raise RuntimeError(
             f"{what} cannot be used inside `xla_run` or a job of `xla_map`, whose worker has its cores already. "
-            "To train new learners, each on a core of its own, call `xla_map(fn, items)` once, from the notebook."
+            "To train new learners, each on a core of its own, call `xla_map` once, from the notebook."
         )
 
 # %% ../nbs/calls.ipynb #899f7dc8

@@ -53,7 +53,8 @@ def is_remedy(code):
         nodes = list(ast.walk(ast.parse(code)))
     except SyntaxError:
         return False
-    return any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom | ast.Subscript) for node in nodes)
+    acts = any(isinstance(node, ast.Call | ast.Import | ast.ImportFrom | ast.Subscript) for node in nodes)
+    return acts and "…" not in code
 
 
 def run_remedy(code, learn):
@@ -90,8 +91,8 @@ def test_the_python_runs():
 def test_the_keywords_exist():
     from transformers import DataCollatorWithPadding
 
-    functions = Learner.xla_fit, Learner.to_xla, Learner.xla_check, DataLoader.__init__, F.embedding
-    functions += (DataCollatorWithPadding,)
+    functions = Learner.xla_fit, Learner.to_xla, Learner.xla_check, DataLoader.__init__, F.embedding, XLAResume
+    functions += (DataCollatorWithPadding, F.elu)
     known = {name for function in functions for name in inspect.signature(function).parameters}
     printed = {found[1] for span in spans() if (found := re.fullmatch(r"([a-z_]+)=\w+", span))}
     assert "sync_bn" in printed and not printed - known

@@ -128,7 +128,7 @@ class Comparison:
             if TRAINING_DATA in dict(keys) and datasets.is_drawn_anew(saved["split"], now["split"]):
                 advice.append(
                     "The same items are split in another way, so trained ones would be validated on. A random split "
-                    "needs a `seed`, and its items in a fixed order, such as `sorted(get_image_files(path))`."
+                    "needs a `seed`, and its items in a fixed order, as `sorted` gives them."
                 )
             if saved["python"] != PYTHON and any(key == CODE for _, key in keys):
                 advice.append(f"Code is compared as Python compiles it, and the checkpoint is from {saved['python']}.")

@@ -40,10 +40,10 @@ def hf_learner(
     Metrics and callbacks get the logits as `pred` and the labels as `y`, shifted for a causal model so that the two
     align. The validation loss and fastai's metrics are means over the tokens whose label is not -100."""
     if not isinstance(dls, DataLoaders):
-        raise TypeError(f"`dls` is a {type(dls).__name__}. Pass `DataLoaders(train_loader, valid_loader)`.")
+        raise TypeError(f"`dls` is a {type(dls).__name__}. Pass a `DataLoaders` of your two loaders.")
     if not isinstance(model, nn.Module) or not hasattr(model, "config"):
         raise TypeError(
             f"`model` is a {type(model).__name__}, with no `config`. Pass a transformers or peft model, such as "
-            "`AutoModelForCausalLM.from_pretrained(name)`, or use `Learner` for any other."
+            "`AutoModelForCausalLM.from_pretrained`, or use `Learner` for any other."
         )
     return HFLearner(dls, model, loss_func, **kwargs)

@@ -75,7 +75,7 @@ def as_dictionary(batch: object) -> dict[str, Any]:
         return as_dictionary(batch[0]) | dict(zip(["labels"], batch[1:], strict=False))
     raise TypeError(
         f"`hf_learner` needs each batch as a dictionary of the model's arguments, and got a {type(batch).__name__}. "
-        "Give the loader a collator, as in `collate_fn=DataCollatorWithPadding(tokenizer)`."
+        "Give the loader a `collate_fn`, such as transformers' `DataCollatorWithPadding`."
     )
 
 

@@ -68,7 +68,7 @@ class JobAccess(files.Access):
         if (first := self._claim(folder)) != self._job:
             raise ValueError(
                 f"Job {first} keeps its checkpoints in {folder}. Give each job's `XLAResume` a name of its own, such "
-                'as `XLAResume(f"fold{k}")`.'
+                'as `XLAResume("fold1")`.'
             )
 
 # %% ../../nbs/jobs/files.ipynb #43afac1a

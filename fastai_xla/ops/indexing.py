@@ -105,7 +105,7 @@ def _arrays_in_front(input: Tensor, parts: list[Any], dims: list[int]) -> tuple[
 @wraps(
     Tensor.__getitem__,
     Tensor.__setitem__,
-    reason="XLA refuses a slice that starts before the beginning, as `x[-n:]` does when `x` is shorter than `n`."
+    reason="XLA refuses a slice that starts before the beginning, as `x[-3:]` does when `x` is shorter than 3."
     " It also leaves assignment through a mask to the CPU, and mistakes arrays that a slice separates.",
 )
 def within_bounds(func: Callable[..., Tensor | None], input: Tensor, index: object, *value: object) -> Tensor | None:

@@ -122,7 +122,7 @@ def run_call(replica: Replica, link: WorkerLink, request: Request) -> Packed | N
 # %% ../../nbs/workers/server.ipynb #16b8ef7b
 ANOTHER_LEARNER = (
     "Inside `xla_run` or an `xla_*` method, only the learner that was given is on the cores, and this one would train "
-    "on the host's CPU. To train new learners, each on a core of its own, use `xla_map(fn, items)`."
+    "on the host's CPU. To train new learners, each on a core of its own, use `xla_map`."
 )
 
 

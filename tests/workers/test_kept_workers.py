@@ -75,5 +75,5 @@ def test_a_collective_that_one_core_never_joins_stops_the_workers(cores):
 @on(2)
 def test_a_new_learner_inside_a_call_is_refused_with_a_pointer(cores):
     for train in (lambda: learner().fit(1), lambda: learner().to_xla(), lambda: learner().xla_fit(1)):
-        with pytest.raises(XLAWorkerError, match=r"(?s)^Core \d failed with RuntimeError.*`xla_map\(fn, items\)`"):
+        with pytest.raises(XLAWorkerError, match=r"(?s)^Core \d failed with RuntimeError.*`xla_map`"):
             learner(cores).xla_run(lambda learn, train: train(), train, num_cores=cores)
