@@ -92,7 +92,7 @@ def test_the_keywords_exist():
     from transformers import DataCollatorWithPadding
 
     functions = Learner.xla_fit, Learner.to_xla, Learner.xla_check, DataLoader.__init__, F.embedding, XLAResume
-    functions += (DataCollatorWithPadding, F.elu)
+    functions += DataCollatorWithPadding, F.elu, torch.autograd.grad, torch.optim.Adam
     known = {name for function in functions for name in inspect.signature(function).parameters}
     printed = {found[1] for span in spans() if (found := re.fullmatch(r"([a-z_]+)=\w+", span))}
     assert "sync_bn" in printed and not printed - known

@@ -65,7 +65,7 @@ def _from_the_host(stock: Callable[..., object]) -> Callable[..., object]:
 
 @patches(
     "transformers.modeling_utils:PreTrainedModel.use_kernels",
-    reason="A model looks up hub kernels at each switch between training and validation, which raises an error for XLA.",
+    reason="A model looks up hub kernels whenever it starts to train or to validate, which fails for XLA.",
     optional=True,
 )
 def _false_on_xla(stock: property) -> property:

@@ -179,7 +179,9 @@ class Replayer(TorchFunctionMode):
         step, replica = self._current, self.replica
         assert self._callouts
         if step.tape and self._callouts.is_busy:
-            step.give_up(f"the cores meet within gradient checkpointing or an `autograd.Function` at {users_line()}")
+            step.give_up(
+                f"the cores wait for each other in gradient checkpointing or an `autograd.Function` at {users_line()}"
+            )
         with no_torch_function():
             if step.tape:
                 self._callouts.free()

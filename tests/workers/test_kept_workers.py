@@ -39,7 +39,7 @@ def test_a_typo_costs_no_start_and_no_compile(cores):
 def test_a_refused_checkpoint_keeps_the_workers(cores):
     learner(cores).xla_fit(1, cbs=XLAResume("run"), num_cores=cores)
     pool = calls.warm.pool
-    with pytest.raises(XLAWorkerError, match="another run"):
+    with pytest.raises(XLAWorkerError, match="another experiment"):
         learner(cores).xla_fit(2, cbs=XLAResume("run"), num_cores=cores)
     both(cores, "fit", 1)
     assert calls.warm.pool is pool
