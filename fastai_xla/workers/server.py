@@ -40,7 +40,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from fastai.learner import Learner
 
-from fastai_xla.backend import spawn
+from fastai_xla.backend import modes, spawn
 from fastai_xla.backend.replica import Replica
 from fastai_xla.objects.storages import is_dense
 from fastai_xla.train import agreement, footprint, loop
@@ -94,7 +94,7 @@ def run_call(replica: Replica, link: WorkerLink, request: Request) -> Packed | N
         return packed
 
     def keep(final: bool) -> None:
-        with replica.phase("saving"):
+        with replica.phase("saving"), modes.set_aside():  # packing computes nothing, and a mode slows every look
             link.channel.send(("state", answer(final)), release=True)
 
     link.keep_epoch = functools.partial(keep, False) if answers else None
