@@ -14,10 +14,11 @@ NOTEBOOKS = sorted(
 )
 
 # Each group runs in one process, and a notebook belongs to the first that matches it. The manual's pages share their
-# workers, except the self-test, which needs its own. The third group puts its own methods on `Learner`, and the third
-# and fourth start XLA, so they run apart from whatever packs a learner. XLA must start before any backward pass.
+# workers, except the self-test, which needs its own. The fourth group puts its own methods on `Learner`, and the fourth
+# and fifth start XLA, so they run apart from whatever packs a learner. XLA must start before any backward pass.
 GROUPS = (
-    "nbs/(index|api|guide/|tutorials/)",
+    "nbs/tutorials/",
+    "nbs/(index|api|guide/)",
     "nbs/self_test",
     "nbs/(learner|report|in_process)",
     r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|gathers|loops|replica|on_demand)\."
