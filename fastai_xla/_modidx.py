@@ -355,6 +355,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'fastai_xla/backend/clock.py'),
                                           'fastai_xla.backend.clock.Clock._barrier': ( 'backend/clock.html#clock._barrier',
                                                                                        'fastai_xla/backend/clock.py'),
+                                          'fastai_xla.backend.clock.Clock._book_fallbacks': ( 'backend/clock.html#clock._book_fallbacks',
+                                                                                              'fastai_xla/backend/clock.py'),
                                           'fastai_xla.backend.clock.Clock._start_record': ( 'backend/clock.html#clock._start_record',
                                                                                             'fastai_xla/backend/clock.py'),
                                           'fastai_xla.backend.clock.Clock.begin': ( 'backend/clock.html#clock.begin',

@@ -21,7 +21,7 @@ GROUPS = (
     "nbs/(index|api|guide/)",
     "nbs/self_test",
     "nbs/(learner|report|in_process)",
-    r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|gathers|loops|replica|on_demand)\."
+    r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|gathers|blocks|replica|on_demand)\."
     "|ops/routing|patches/recomputation)",
     "nbs/",
 )

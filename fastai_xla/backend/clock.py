@@ -40,12 +40,17 @@ class Clock:
 
     def _start_record(self) -> None:
         self.stats, self._since = Stats(self.link.notify), time.perf_counter()
-        self._fallbacks = self.fallbacks()
+        self._fallbacks, self._booked = self.fallbacks(), self.fetches()
 
     def end(self) -> None:
         "Bring the record up to date."
         self.tick()
-        before, self._fallbacks = self._fallbacks, self.fallbacks()
+        self._book_fallbacks()
+
+    def _book_fallbacks(self) -> None:
+        if self._booked == (fetches := self.fetches()):  # every fallback fetches its tensors
+            return
+        self._booked, before, self._fallbacks = fetches, self._fallbacks, self.fallbacks()
         for op, count in self._fallbacks.items():
             if count > before.get(op, 0) and "_local_scalar" not in op:
                 self.stats.other_fallbacks.setdefault(op, self.place)
@@ -93,10 +98,12 @@ class Clock:
             with self.phase(name):
                 yield
         else:
-            before = self.fetches()  # the counter is the process's
+            self._book_fallbacks()
+            before = self.fetches()  # the counters are the process's
             with self.phase("cores"), self.turns.away(), self.phase(name, claim=False):
                 yield
-            self._others_fetches += self.fetches() - before
+            if by_others := self.fetches() - before:
+                self._others_fetches, self._fallbacks = self._others_fetches + by_others, self.fallbacks()
 
     def working(self) -> AbstractContextManager[None]:
         "Inside `waiting`, a block that uses the device or talks to the other cores."

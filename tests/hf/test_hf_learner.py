@@ -119,7 +119,7 @@ def test_mistakes_are_named():
         hf_learner(learn.dls.train, learn.model)
     with pytest.raises(TypeError, match="a model with a head"):
         hf_learner(learn.dls, bert(hf.BertModel), loss_func=CrossEntropyLossFlat()).validate()
-    with pytest.raises(TypeError, match="Give the loader a collator"):
+    with pytest.raises(TypeError, match="Give the loader a `collate_fn`"):
         hf_learner(loaders(), learn.model).fit(1)
     for item in learn.dls.train.dataset:
         del item["labels"]
