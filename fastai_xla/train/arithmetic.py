@@ -25,6 +25,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.hooks import RemovableHandle
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
 from fastai_xla.ops.registry import named
@@ -58,7 +59,7 @@ class Operand:
 @functools.lru_cache(maxsize=4096)
 def flops_of(func: Function, leaves: tuple[Hashable, ...], layout: TreeSpec) -> int:
     "Of a call and of its backward pass. The `leaves` of its arguments have an `Operand` for each tensor."
-    counter = FlopCounterMode(display=False)
+    counter, next_id = FlopCounterMode(display=False), RemovableHandle.next_id
     with (
         no_torch_function(),
         torch.inference_mode(False),
@@ -69,6 +70,7 @@ def flops_of(func: Function, leaves: tuple[Hashable, ...], layout: TreeSpec) -> 
         args, kwargs = tree_unflatten([x.without_data() if isinstance(x, Operand) else x for x in leaves], layout)
         if result := [t for t in trees.tensors(func(*args, **kwargs)) if t.requires_grad][:1]:
             torch.autograd.backward(result, torch.empty_like(result[0]))
+    RemovableHandle.next_id = next_id  # its hooks are gone, and a changed class attribute would travel to the notebook
     return counter.get_total_flops()
 
 # %% ../../nbs/train/arithmetic.ipynb #3f6cd56d
