@@ -552,6 +552,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'fastai_xla/backend/placeholders.py')},
             'fastai_xla.backend.private': { 'fastai_xla.backend.private.Graphs': ( 'backend/private.html#graphs',
                                                                                    'fastai_xla/backend/private.py'),
+                                            'fastai_xla.backend.private.Graphs._inputs': ( 'backend/private.html#graphs._inputs',
+                                                                                           'fastai_xla/backend/private.py'),
                                             'fastai_xla.backend.private.Graphs.assign': ( 'backend/private.html#graphs.assign',
                                                                                           'fastai_xla/backend/private.py'),
                                             'fastai_xla.backend.private.Graphs.buffers': ( 'backend/private.html#graphs.buffers',

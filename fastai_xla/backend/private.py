@@ -150,6 +150,8 @@ def in_own_type(value: Tensor) -> None:
 class Graphs:
     "Inspects, compiles and runs traced graphs, with the calls behind torch_xla's own `torch.compile` back end."
 
+    _seed: Sequence[Tensor] = ()  # the latest, if any. Holding it keeps its buffer from being another's
+
     def precision(self) -> str:
         "Of multiplications."
         return str(_C._xla_get_mat_mul_precision())
@@ -204,13 +206,18 @@ class Graphs:
 
     def graph_inputs(self, outputs: Sequence[Tensor]) -> list[Tensor | None]:
         "What the graph behind `outputs` takes, in order; `None` stands for the random seed."
-        ids, values = _C._get_tensors_xla_device_data_node(list(outputs))
-        return [None if i == _C._get_seed_info_id() else value for i, value in zip(ids, values, strict=True)]
+        return [value for _, value in self._inputs(outputs)]
 
     def inputs_older_than(self, t: Tensor, outputs: Sequence[Tensor]) -> list[Tensor]:
         "Those of `graph_inputs` whose tensors were made before `t` was."
-        ids, values = _C._get_tensors_xla_device_data_node(list(outputs))
-        return [value for i, value in zip(ids, values, strict=True) if 0 <= i < self.value_id(t)]
+        return [value for i, value in self._inputs(outputs) if value is not None and 0 <= i < self.value_id(t)]
+
+    def _inputs(self, outputs: Sequence[Tensor]) -> list[tuple[int, Tensor | None]]:
+        "With their ids. Under SPMD the first look takes the seed's id away, so from then on it is known by its buffer."
+        found = list(zip(*_C._get_tensors_xla_device_data_node(list(outputs)), strict=True))
+        self._seed = next(([t] for i, t in found if i == _C._get_seed_info_id()), self._seed)
+        seed = self.buffers(self._seed)
+        return [(i, None if not t.ndim and self.buffers([t]) == seed else t) for i, t in found]
 
     def updates_in_place(self) -> bool:
         return os.environ.get("XLA_ENABLE_PARAM_ALIASING", "1") not in ("0", "false")

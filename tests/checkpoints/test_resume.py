@@ -424,7 +424,7 @@ from test_resume import *
 from fastai_xla.workers import pool
 
 pool.LAUNCHER = process_layout.LAUNCHER
-fit = lambda learn, cbs: learn.xla_fit_one_cycle(2, cbs=cbs, num_cores=4)
+fit = lambda learn, cbs: learn.xla_fit_one_cycle(2, cbs=cbs, num_cores=4, spmd=False)
 fit(whole := learner(4, noisy), [StopAt()])
 fit(learner(4, noisy), [StopAt(1, 2), XLAResume("run", 0, 1e6)])
 fit(learn := learner(4, noisy, seed=1), [StopAt(), XLAResume("run")])

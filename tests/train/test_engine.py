@@ -184,6 +184,16 @@ def test_no_core_draws_the_dropout_of_the_whole_batch(chosen):
     assert sorted(drawn) == ["1024", f"{BS},1"]
 
 
+@on(1, "2 spmd")
+def test_a_replayed_step_draws_what_a_traced_one_does(chosen):
+    replayed, traced = (learner(chosen, lambda: mlp(nn.Dropout())) for _ in range(2))
+    for learn in replayed, traced:
+        set_seed(1)
+        learn.xla_fit(1, num_cores=chosen, spmd=True, replay=learn is replayed)
+    assert replayed.xla_report().replayed >= 6
+    assert_same_training(replayed, traced, atol=1e-6)
+
+
 # Parts that treat each item by itself, and parts that do not, in random company.
 
 
