@@ -17,8 +17,8 @@ NOTEBOOKS = sorted(
 # workers, except the self-test, which needs its own. The fourth group puts its own methods on `Learner`, and the fourth
 # and fifth start XLA, so they run apart from whatever packs a learner. XLA must start before any backward pass.
 GROUPS = (
-    "nbs/tutorials/",
-    "nbs/(index|api|guide/)",
+    "nbs/tutorials/(kaggle|language_model)",
+    "nbs/(index|api|guide/|tutorials/)",
     "nbs/self_test",
     "nbs/(learner|report|in_process)",
     r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|gathers|blocks|replica|on_demand)\."

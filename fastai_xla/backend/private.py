@@ -150,7 +150,8 @@ def in_own_type(value: Tensor) -> None:
 class Graphs:
     "Inspects, compiles and runs traced graphs, with the calls behind torch_xla's own `torch.compile` back end."
 
-    _seed: Sequence[Tensor] = ()  # the latest, if any. Holding it keeps its buffer from being another's
+    # Those of the latest graph that draws. A recomputation has one of its own. Holding them keeps their buffers theirs.
+    _seeds: Sequence[Tensor] = ()
 
     def precision(self) -> str:
         "Of multiplications."
@@ -215,9 +216,10 @@ class Graphs:
     def _inputs(self, outputs: Sequence[Tensor]) -> list[tuple[int, Tensor | None]]:
         "With their ids. Under SPMD the first look takes the seed's id away, so from then on it is known by its buffer."
         found = list(zip(*_C._get_tensors_xla_device_data_node(list(outputs)), strict=True))
-        self._seed = next(([t] for i, t in found if i == _C._get_seed_info_id()), self._seed)
-        seed = self.buffers(self._seed)
-        return [(i, None if not t.ndim and self.buffers([t]) == seed else t) for i, t in found]
+        known = self.buffers(self._seeds)
+        seeds = [i == _C._get_seed_info_id() or (not t.ndim and self.buffers([t])[0] in known) for i, t in found]
+        self._seeds = [t for (_, t), is_seed in zip(found, seeds, strict=True) if is_seed] or self._seeds
+        return [(i, None if is_seed else t) for (i, t), is_seed in zip(found, seeds, strict=True)]
 
     def updates_in_place(self) -> bool:
         return os.environ.get("XLA_ENABLE_PARAM_ALIASING", "1") not in ("0", "false")

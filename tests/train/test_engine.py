@@ -184,9 +184,18 @@ def test_no_core_draws_the_dropout_of_the_whole_batch(chosen):
     assert sorted(drawn) == ["1024", f"{BS},1"]
 
 
+class Recomputed(nn.Sequential):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(self[0], x, use_reentrant=False)
+
+
 @on(1, "2 spmd")
 def test_a_replayed_step_draws_what_a_traced_one_does(chosen):
-    replayed, traced = (learner(chosen, lambda: mlp(nn.Dropout())) for _ in range(2))
+    def model():
+        block = nn.Sequential(nn.Dropout(), nn.Linear(16, 16))
+        return mlp(nn.Dropout(), Recomputed(block), Recomputed(deepcopy(block)))
+
+    replayed, traced = (learner(chosen, model) for _ in range(2))
     for learn in replayed, traced:
         set_seed(1)
         learn.xla_fit(1, num_cores=chosen, spmd=True, replay=learn is replayed)
