@@ -151,7 +151,7 @@ class Graphs:
     "Inspects, compiles and runs traced graphs, with the calls behind torch_xla's own `torch.compile` back end."
 
     # Those of the latest graph that draws. A recomputation has one of its own. Holding them keeps their buffers theirs.
-    _seeds: Sequence[Tensor] = ()
+    seeds: Sequence[Tensor] = ()
 
     def precision(self) -> str:
         "Of multiplications."
@@ -216,9 +216,9 @@ class Graphs:
     def _inputs(self, outputs: Sequence[Tensor]) -> list[tuple[int, Tensor | None]]:
         "With their ids. Under SPMD the first look takes the seed's id away, so from then on it is known by its buffer."
         found = list(zip(*_C._get_tensors_xla_device_data_node(list(outputs)), strict=True))
-        known = self.buffers(self._seeds)
+        known = self.buffers(self.seeds)
         seeds = [i == _C._get_seed_info_id() or (not t.ndim and self.buffers([t])[0] in known) for i, t in found]
-        self._seeds = [t for (_, t), is_seed in zip(found, seeds, strict=True) if is_seed] or self._seeds
+        self.seeds = [t for (_, t), is_seed in zip(found, seeds, strict=True) if is_seed] or self.seeds
         return [(i, None if is_seed else t) for (i, t), is_seed in zip(found, seeds, strict=True)]
 
     def updates_in_place(self) -> bool:

@@ -259,7 +259,8 @@ class Capturing(Replica):
         return detector
 
     def _held(self) -> list[Tensor]:
-        others = set(map(id, [*self._before.values(), *Placeholders.alive, *self._left_over]))
+        seeds = *self.graphs.seeds, *_graphs.seeds
+        others = set(map(id, [*self._before.values(), *Placeholders.alive, *self._left_over, *seeds]))
         return [t for t in _device_tensors() if id(t) not in others and t.numel()]
 
     def program(self, outputs: list[Tensor], donated: Sequence[Tensor], recorded: bool = False) -> TracedProgram:

@@ -117,7 +117,7 @@ KINDS = {  # an item, the model, and the learner's other arguments
     "vit": (lambda: (image()[0], torch.randint(2, ())), vit, {}),
     "rmsprop": (row, mlp, wrapped(torch.optim.RMSprop)),
     "nadam": (row, mlp, wrapped(torch.optim.NAdam)),
-    "activations": (row, mlp, dict(cbs=partial(HookCallback, hook=lambda *args: args[-1].mean()))),
+    "activations": (row, mlp, dict(cbs=partial(HookCallback, hook=lambda *args: args[-1].mean(), cpu=False))),
     "tensorboard": (row, mlp, dict(cbs=partial(TensorBoardCallback, "board", trace_model=False, log_preds=False))),
 }
 
