@@ -190,7 +190,9 @@ def is_running(pid):
 def descendants():
     "The running processes that this one has started, even if their parents have died."
     mine = os.environ["STARTED_BY"]
-    others = (p for p in psutil.process_iter(["environ"]) if p.pid != os.getpid())
+    others = (p for p in psutil.process_iter(["environ", "cmdline"]) if p.pid != os.getpid())
+    # A test's own `spawn` pool leaves multiprocessing's tracker running until this process ends.
+    others = (p for p in others if "multiprocessing.resource_tracker" not in " ".join(p.info["cmdline"] or ()))
     return [p.pid for p in others if (p.info["environ"] or {}).get("STARTED_BY") == mine and is_running(p.pid)]
 
 
