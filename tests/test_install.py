@@ -33,6 +33,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.full)])
+@pytest.mark.full
 def test_install_beside_this_torch(source, tmp_path):
     shutil.copytree(ROOT, "copy", ignore=shutil.ignore_patterns(".*", "_docs", "_proc", "*.egg-info", "build", "nbs"))
     run(sys.executable, "-m", "venv", "env")

@@ -84,6 +84,7 @@ def run_remedies():
     assert sys.modules["torch_xla.backends"].get_mat_mul_precision() == "highest"
 
 
+@full
 def test_the_python_runs():
     run_script("from test_manual import run_remedies; run_remedies()")
 

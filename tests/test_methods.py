@@ -98,6 +98,7 @@ def tabular(items=300, bs=16):
 
 
 @LAYOUTS
+@full
 def test_get_preds_options(cores):
     learn, frame = tabular()
     unlabelled, shuffled = learn.dls.test_dl(frame.drop(columns="label")), learn.dls.valid.new(shuffle=True)

@@ -91,6 +91,7 @@ def test_a_read_in_a_callback(cores):
     assert "float(self.loss)" in report.reads[0] and "read a value" in warning
 
 
+@full
 def test_an_unrolled_loop(cores):
     def unrolled(x):
         with torch.no_grad():
@@ -104,6 +105,7 @@ def test_an_unrolled_loop(cores):
 
 
 @on(1, 2)
+@full
 def test_waiting_for_data(cores):
     assert not fit(learner(cores, dls=LONG), cores)[1]
     report, (warning,) = fit(learner(cores, dls=LONG | dict(after_batch=lambda b: time.sleep(0.45) or b)), cores)

@@ -75,6 +75,7 @@ PATCHES = [
 
 
 @pytest.mark.parametrize("owner, function", PATCHES, ids=lambda value: value.__name__)
+@full
 def test_a_patch(cores, owner, function, monkeypatch):
     name = function.__name__
     monkeypatch.setattr(owner, f"_orig_{name}", getattr(owner, name), raising=False)

@@ -137,6 +137,7 @@ def adding(term, to="loss_grad"):
 
 
 @on(1, 2, "2 processes")
+@full
 def test_a_callback_that_mixes_is_refused_on_several_cores(chosen):
     learn, before = learner(chosen, cbs=adding(contrastive)), learner(chosen)
     said = refusal(learn, chosen)

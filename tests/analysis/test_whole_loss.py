@@ -106,6 +106,7 @@ def test_a_loss_that_mixes_the_items(cores, name):
 
 @on(2, "2 processes")
 @pytest.mark.parametrize("func", [MIXED["selected"], lambda p, y: each(p, y).mean() / (y < 7).sum().item()])
+@full
 def test_one_that_needs_values_on_the_host(cores, func):
     fit_both(cores, lambda: func)
 

@@ -301,6 +301,7 @@ def in_a_kernel(number):
     return [described(learn) for learn in learners]
 
 
+@full
 def test_another_kernel_gives_the_same_description():
     source = "from test_identity import *\nPath('found').write_text(json.dumps(in_a_kernel(7)))"
     run_script(source, PYTHONHASHSEED="7")

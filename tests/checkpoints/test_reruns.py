@@ -154,6 +154,7 @@ class Table(Module):
 
 
 @on(1)
+@pytest.mark.full
 def test_large_frozen_weights_are_digests(cores, capsys):
     def make(value=0.5, **kwargs):
         return learner(cores, lambda: nn.Sequential(Table(value), *mlp()), splitter=trainable_params, **kwargs)
@@ -189,6 +190,7 @@ class Prints(Callback):
 
 
 @on("2 spmd")
+@pytest.mark.full
 def test_the_other_engine_and_a_logger_added(cores):
     def make(cores, **kwargs):
         learn = learner(cores, lambda: mlp(nn.BatchNorm1d(16)), opt_func=partial(SGD, mom=0.9), **kwargs)

@@ -80,6 +80,7 @@ def test_everything_goes_on_from_the_same_step(cores, capsys):
     assert files(RUN) == before and "nothing is trained" in capsys.readouterr().out
 
 
+@pytest.mark.full
 def test_both_phases_of_fine_tune(cores):
     make = partial(learner, model=noisy, splitter=halves)
     learn, whole = in_sessions(
@@ -114,6 +115,7 @@ class Shuffling(IterableDataset):
         return iter(random.Random(self.epoch).sample(self.items, len(self.items)))
 
 
+@pytest.mark.full
 def test_a_stream(cores):
     def make(cores, **kwargs):
         learn = learner(cores, **kwargs)
@@ -464,6 +466,7 @@ def test_to_xla():
     """)
 
 
+@pytest.mark.full
 def test_a_read_only_folder_and_another_core_count(cores):
     whole = learner(1)
     whole.fit_one_cycle(2)

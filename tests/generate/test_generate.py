@@ -217,6 +217,7 @@ for again in False, True:
 
 
 @pytest.mark.parametrize("shard", [False, *in_full(True)])
+@pytest.mark.full
 def test_after_to_xla_the_models_own_generate_takes_the_same_path(shard):
     run_script(AFTER_TO_XLA.format(shard=shard))
 

@@ -102,6 +102,7 @@ assert list(load_learner("again.pkl").validate(dl=dl)) == scores
 """
 
 
+@pytest.mark.full
 def test_its_files_load_without_this_library():
     learn = job("causal", metrics=[accuracy, F1Score(average="macro")])
     learn.fit(1)

@@ -76,6 +76,7 @@ def tuning():
     return job("causal", 8, dict(longest=60), model, metrics=accuracy)
 
 
+@pytest.mark.full
 def test_a_checkpointed_language_model_gives_the_same_figure_a_second_time(tracer):
     assert check(tracer, tuning()).memory == measure(tracer, V5E_8, 4).memory
 

@@ -11,6 +11,7 @@ def deep(layers=3):
 
 @on(1, "2 spmd")
 @pytest.mark.parametrize("opt", [Adam, partial(OptimWrapper, opt=torch.optim.AdamW)], ids=["fastai's", "PyTorch's"])
+@full
 def test_a_graphs_results_do_not_grow_with_the_layers(cores, opt):
     def sizes_of_last_results(learn):
         counts = []

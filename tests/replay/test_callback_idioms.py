@@ -321,6 +321,7 @@ def test_a_tensor_that_replay_cannot_take(cores, cb):
 
 @on(1, 2, full=["2 processes"])
 @pytest.mark.parametrize("event", ["after_backward", "after_batch", "after_epoch"])
+@full
 def test_a_model_that_goes_to_the_cpu_and_back(cores, event):
     def visit(cb):
         if event == "after_epoch" or cb.iter % 9 == 7:
@@ -445,6 +446,7 @@ class BranchBeforeAFallback(Branch):
 @on(1, 2, full=["2 processes"])
 @pytest.mark.filterwarnings("ignore:XLA cannot run")
 @pytest.mark.parametrize("cb", [Branch, LateBranch, BranchBetweenPasses, BranchThroughAView, BranchBeforeAFallback])
+@full
 def test_traced_graphs_that_torch_xla_hashes_alike(cores, cb):
     ours, theirs = cb(), cb()
     learner(cbs=theirs).fit(3)

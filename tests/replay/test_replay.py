@@ -195,6 +195,7 @@ DRAWS = {
 
 @on(2, full=[1, "2 processes"])
 @pytest.mark.parametrize("name", DRAWS)
+@full
 def test_a_model_that_draws_on_the_host(cores, name):
     "Each core draws its own numbers, so the traced run is the one to compare with."
     learn = replayed_and_traced(cores, lambda: learner(cores, lambda: mlp(Lambda(DRAWS[name])), LONG))
@@ -432,6 +433,7 @@ OPTIMIZERS = [partial(SGD, mom=0.9), partial(Adam, eps=1e-3), partial(OptimWrapp
     change=st.sampled_from(sorted(CHANGES)),
     at=st.integers(3, 25),
 )
+@full
 def test_any_learner_with_a_change_at_any_step(cores, model, layer, cbs, opt, change, at):
     def make(cores):
         callbacks = [*(cb() for cb in cbs), Switch(change, at)]
@@ -595,6 +597,7 @@ class KeepsPrediction(Callback):
 
 @on(1)
 @pytest.mark.parametrize("case, each_step", [("replayed", 0), ("traced", 1), ("large outputs", 1), ("unread", 0)])
+@full
 def test_the_host_works_ahead_of_the_device(cores, case, each_step):
     "A traced step waits for the last one only once it is traced. A replayed one does not, unless it needs much memory."
 

@@ -263,6 +263,7 @@ def test_mixing_is_fastais(cores, mix):
 
 
 @on(2, "2 processes")
+@full
 def test_set_seed_repeats_and_draws_differ(cores):
     class Noise(Callback):
         run_valid = False

@@ -139,5 +139,6 @@ def check_in_this_process():
     assert learn.model.scale[0] == 7
 
 
+@full
 def test_under_to_xla():
     run_script("import test_mirrors; test_mirrors.check_in_this_process()")

@@ -31,6 +31,7 @@ print("first core:", learn.xla_run(lambda learn: rank(), num_cores=4))
 """
 
 
+@full
 def test_each_host_gets_the_trained_learner_and_one_writes(tmp_path):
     command, hosts = script(HOST, tmp_path / "host.py"), []
     for host in "01":

@@ -213,6 +213,7 @@ def test_a_language_model_trains_and_saves_itself(lm):
 
 @pytest.mark.parametrize("weights", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("lm, adapters", [(lora, {torch.float32}), (mixtral, set())], ids=["lora", "experts"])
+@full
 def test_bfloat16(lm, adapters, weights):
     plain, learn = language_learner(lm=lm), language_learner(CORES, partial(lm, dtype=weights)).to_bf16()
     plain.fit(2)

@@ -84,6 +84,7 @@ def shown(cell, kind):
     return [output.data[kind] for output in cell.outputs if kind in output.get("data", {})]
 
 
+@full
 def test_a_notebook(monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(textwrap.dedent(cell)) for cell in CELLS])
@@ -126,6 +127,7 @@ def test_the_kernels_interrupt_and_its_shutdown():
 
 
 @pytest.mark.parametrize("method", ["fork", *in_full("spawn")])
+@full
 def test_a_script_with_no_main_guard(method):
     out = run_script(f"""
         from helpers import *

@@ -203,6 +203,7 @@ def test_an_interrupt_in_start_up(cores, recovers):
 
 
 @on(2, full=["2 processes", "2 spmd"])
+@full
 def test_a_compile_shows_on_the_bar_and_can_be_interrupted(cores, recovers, monkeypatch):
     monkeypatch.setattr(sys, "stdout", terminal := io.StringIO())
     terminal.isatty = lambda: True
@@ -238,6 +239,7 @@ def shorten_timeout(monkeypatch, cores, seconds):
 
 @BOTH
 @pytest.mark.parametrize("place", ["callback", *in_full("model")])
+@full
 def test_a_stuck_core_is_named_with_its_stack(cores, place, recovers, monkeypatch):
     "When it is stuck in the model, the other process waits inside its step, for the result of a collective."
 
@@ -312,6 +314,7 @@ def test_cores_out_of_step_are_an_error(cores):
 
 
 @pytest.mark.parametrize("layout", ["processes", *in_full("threads", "spmd")])
+@full
 def test_the_workers_exit_when_the_notebook_is_killed(layout, tmp_path):
     command = script(f"""
         import process_layout
@@ -334,6 +337,7 @@ def test_the_workers_exit_when_the_notebook_is_killed(layout, tmp_path):
 
 
 @on(8)
+@full
 def test_resuming_in_a_new_process_on_other_cores(cores):
     run_script("""
         from helpers import *

@@ -38,6 +38,7 @@ def test_a_terminal_gets_bars(cores, monkeypatch):
     assert not is_watched()
 
 
+@full
 def test_a_log_of_to_xla_gets_the_table_alone():
     "`run_script` would turn a carriage return into a line of its own."
     printed = run_script("""

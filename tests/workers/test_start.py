@@ -21,6 +21,7 @@ def chip_errors(cores, monkeypatch):
 
 
 @on("2 processes", full=["8 processes"])
+@full
 def test_a_busy_chip_is_tried_again_and_a_broken_one_is_named(cores, chip_errors, capsys):
     "The other processes never end, so `xmp.spawn` never raises."
     chip_errors.write_text(f"{BUSY}\n{BROKEN}\nnot reached")
@@ -82,6 +83,7 @@ def test_the_variables_for_bfloat16_are_ignored_aloud(cores, name, monkeypatch):
 
 
 @pytest.mark.parametrize("too_late", [True, *in_full(False)])
+@full
 def test_the_variables_for_bfloat16_under_to_xla(too_late):
     run_script(
         f"""

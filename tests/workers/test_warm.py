@@ -177,6 +177,7 @@ def test_loading_does_not_import_jax(cores):
     assert learner().xla_run(fit, num_cores=cores) == []
 
 
+@full
 def test_a_change_of_precision_reaches_the_workers_and_is_compiled():
     "XLA:CPU computes the same at any precision, so only a compile shows that the old graphs are not used."
     run_script("""

@@ -154,6 +154,7 @@ class Labelled:
 
 
 @pytest.mark.parametrize("form", ["lists", "tensors", "a view", "a frame"])
+@full
 def test_relabelling_reaches_the_loaders_and_the_notebook_and_restarts_only_then(cores, form):
     def make(cores):
         (x, y), learn = digits(), learner(cores)
