@@ -32,12 +32,14 @@ Modules:
 - `fastai_xla.backend.wiring`: Keep a traced graph from running the program of another that torch_xla hashes alike.
 - `fastai_xla.calls`: Take one call from the notebook to the workers and back, and keep the workers warm between calls.
 - `fastai_xla.check`: Find out whether a learner compiles and fits on a TPU, on a machine that has none.
+- `fastai_xla.checkpoints.admission`: Find a run's folder and checkpoint, and decide how each of its fits begins.
 - `fastai_xla.checkpoints.attributes`: Find, save and restore the state that a fit keeps in the attributes of the learner, its callbacks and its layers.
 - `fastai_xla.checkpoints.comparison`: Compare each fit with the one that a checkpoint holds, and refuse it if it is another experiment.
 - `fastai_xla.checkpoints.folder`: Write a run's checkpoints so that one is always whole, and find the newest that is.
 - `fastai_xla.checkpoints.history`: Save the lists that gain an entry at every step, such as the recorder's losses, at a cost that does not grow with the fit.
 - `fastai_xla.checkpoints.identity.arrays`: Hash arrays, tensors and Arrow columns by their values, whole or row by row.
 - `fastai_xla.checkpoints.identity.bytecode`: Read a function's bytecode: what it does, which variables it reads, and which attributes it writes.
+- `fastai_xla.checkpoints.identity.code`: Describe the functions and classes of an experiment.
 - `fastai_xla.checkpoints.identity.datasets`: Describe a loader by its items, its targets, its transforms and its settings, without loading a batch.
 - `fastai_xla.checkpoints.identity.effects`: Tell an object's settings from its working state, and a callback that affects training from one that only watches it.
 - `fastai_xla.checkpoints.identity.experiment`: Describe all that decides what a fit learns: both data sets, their transforms, the model, the loss, the optimizer and the callbacks that affect training.
@@ -51,6 +53,7 @@ Modules:
 - `fastai_xla.checkpoints.plain`: Encode values so that reading them again runs no code.
 - `fastai_xla.checkpoints.run`: Decide when a fit saves, when it stops, and where it goes on.
 - `fastai_xla.checkpoints.state`: Gather all that a fit has come to from the cores, and deal it out to them again.
+- `fastai_xla.checkpoints.votes`: Let the cores agree on when to save and when to stop.
 - `fastai_xla.checkpoints.weights`: Bring the weights, the optimizer and the gradients to the host for a checkpoint, and load them again.
 - `fastai_xla.checkpoints.writer`: Write checkpoints in a thread, beside the training.
 - `fastai_xla.data.batches`: One core's batches for a pass over a loader: drawn once, loaded ahead, and moved to the device.
@@ -141,11 +144,14 @@ Modules:
 - `fastai_xla.preflight.stand_ins`: Tensors that stand in for those which `xla_check` need not hold, or cannot.
 - `fastai_xla.replay.arguments`: Put a call's arguments into a form that a replayed graph can take at every step.
 - `fastai_xla.replay.backward`: Replay a backward pass that has *callouts*: Python of the user's that autograd calls, as gradient checkpointing and an `autograd.Function` have.
+- `fastai_xla.replay.builder`: `GraphBuilder`: make a compiled `Graph` from a traced step.
 - `fastai_xla.replay.bundles`: Bundles: small tensors that enter and leave a replayed graph as one.
 - `fastai_xla.replay.cache`: `GraphCache`: the tapes that a learner's steps have recorded, and the graphs that were compiled from them.
 - `fastai_xla.replay.dispatch`: Send a PyTorch call to where the step's state wants it: to the tape, to the trace, or to the CPU.
-- `fastai_xla.replay.graph`: Make a compiled `Graph` from a traced step, for any step that follows the same tape.
+- `fastai_xla.replay.graph`: `Graph`: a compiled step, for any step that follows the same tape.
 - `fastai_xla.replay.host_copies`: Answer a read from the host's copy of the batch, where the value follows from the batch alone.
+- `fastai_xla.replay.inputs`: `GraphInputs`: which input of a trace is which tensor of the tape.
+- `fastai_xla.replay.interceptor`: `Interceptor`: the `TorchFunctionMode` that sees each PyTorch call of a step.
 - `fastai_xla.replay.keys`: The `Key` by which replay compares a PyTorch call with the calls of earlier steps.
 - `fastai_xla.replay.live`: `Live`: the newest values of the weights and other state, between replayed steps.
 - `fastai_xla.replay.misses`: Count the steps that were not replayed, to decide whether a tape is worth keeping and which reasons the report gives.
@@ -153,6 +159,7 @@ Modules:
 - `fastai_xla.replay.reader`: Give a step the value of a tensor, and still replay it.
 - `fastai_xla.replay.replayer`: `Replayer`: run a step's compiled graph again, without tracing it again.
 - `fastai_xla.replay.runner`: `Runner`: give a compiled graph a step's tensors, and the step its results.
+- `fastai_xla.replay.slots`: `Slots`: the tensors of a step, numbered in the order in which they appear.
 - `fastai_xla.replay.tape`: `Tape`: the PyTorch calls of a step, in a form that can be compared with the next step's, and made again.
 - `fastai_xla.replay.taped_step`: `TapedStep`: the state of the step under way, and the moves from one state to another.
 - `fastai_xla.report`: Where the last run's time went, and what to change.
@@ -175,11 +182,14 @@ Modules:
 - `fastai_xla.train.lengths`: Pad batches of mixed lengths where nobody can tell, and say why where somebody could.
 - `fastai_xla.train.loop`: fastai's loop, as a learner runs it on the device.
 - `fastai_xla.train.mirrors`: Keep a tensor on the device equal to the arrays and tensors whose memory it shared on the CPU.
+- `fastai_xla.train.own_methods`: Find the parts of fastai's loop that a learner has in another form.
 - `fastai_xla.train.passes`: Take one core through a loader's batches, in step with the other cores.
 - `fastai_xla.train.placement`: Move a learner's tensors to the device and back, as the same objects.
 - `fastai_xla.train.profile`: Record a few training steps as a timeline that TensorBoard's profiler or Perfetto opens, with fastai's events marked.
+- `fastai_xla.train.saving`: `save`, `load` and `export`, for a learner that is on the device.
 - `fastai_xla.train.step`: Take one batch on one core: load, forward, loss, backward, average, update.
 - `fastai_xla.train.step_state`: All that lasts for one step, and all that lasts for one pass over a loader, each as one object.
+- `fastai_xla.train.tracing`: `Tracer`: make one of a step's PyTorch calls on the device.
 - `fastai_xla.train.trial`: Run a learner's forward pass and loss on the CPU, at little cost whatever its size.
 - `fastai_xla.train.unread`: Keep `learn.xb` and `learn.pred` out of a step's results, if they are large and nothing is going to read them.
 - `fastai_xla.train.whole_loss`: Give a loss that is no mean over items the predictions and the targets of all cores.
@@ -187,12 +197,13 @@ Modules:
 - `fastai_xla.util.memory`: Give memory back, and tell from a failure whether it ran out and what to do about that.
 - `fastai_xla.util.mixins`: Give one object other methods, and take them away again.
 - `fastai_xla.util.processes`: Start a fresh interpreter, stop all that it started, and say how a process ended.
-- `fastai_xla.util.rendezvous`: Name the rendezvous between cores that have a meaning of their own.
+- `fastai_xla.util.rendezvous`: The rendezvous between cores that have a meaning of their own, and how values travel between hosts.
 - `fastai_xla.util.seeds`: Python's, NumPy's and PyTorch's global generators, handled as one.
 - `fastai_xla.util.splits`: Which way a tensor is cut when the cores share it.
 - `fastai_xla.util.stats`: Hold what one replica records about a run: its time, its steps, its compiles and what it found to be slow.
 - `fastai_xla.workers.bars`: Progress bars for someone who is watching, and the table alone for a log.
 - `fastai_xla.workers.board`: What each replica is doing, and since when, posted on a `Board` in memory that it shares with the notebook.
+- `fastai_xla.workers.launcher`: Start the launcher's process, and listen to it and to its replicas.
 - `fastai_xla.workers.link`: The worker's end of the connection to the notebook.
 - `fastai_xla.workers.pool`: Start the workers, keep them between calls, and watch them during one.
 - `fastai_xla.workers.progress`: Show fastai's bars and the workers' output in the notebook, once and in order.

@@ -15,7 +15,8 @@ import math
 from numbers import Real
 from pathlib import Path
 
-from fastai_xla.checkpoints.run import Run, Settings
+from fastai_xla.checkpoints.admission import Settings
+from fastai_xla.checkpoints.run import Run
 from fastai_xla.train.keeping import FitGroup, Keeper, KeepingCallback
 from fastai_xla.train.loop import OnXLA
 from fastai_xla.util import files
@@ -62,13 +63,13 @@ class XLAResume(KeepingCallback):
     def keeper(self, group: FitGroup) -> Keeper:
         models = self.learn.path / self.learn.model_dir
         path, read_from = (models / self.fname).resolve(), self.read_from and (models / self.read_from).resolve()
-        if not isinstance(run := group.runs.get(path), Run) or run.is_refused:
+        if not isinstance(run := group.runs.get(path), Run) or run.start.is_refused:
             files.access.reserve(path)
             limit = math.inf if self.stop_after is None else self.stop_after
             run = group.runs[path] = Run(
                 self.learn, Settings(path, read_from, self.every, limit, self.strict, self.save_frozen), group.began
             )
-        run.wd, run.report = group.wd, self._report
+        run.start.wd, run.report = group.wd, self._report
         self._report(run.stopped)
         return run
 

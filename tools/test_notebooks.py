@@ -15,14 +15,17 @@ NOTEBOOKS = sorted(
 
 # Each group runs in one process, and a notebook belongs to the first that matches it. The manual's pages share their
 # workers, except the self-test, which needs its own. The fourth group puts its own methods on `Learner`, and the fourth
-# and fifth start XLA, so they run apart from whatever packs a learner. XLA must start before any backward pass.
+# to sixth start XLA, so they run apart from whatever packs a learner. XLA must start before any backward pass, and the
+# sixth starts it on a mesh.
 GROUPS = (
     "nbs/tutorials/(kaggle|language_model)",
-    "nbs/(index|api|guide/|tutorials/)",
+    r"nbs/(index|api|guide/|tutorials/|workers/pool\.)",
     "nbs/self_test",
-    "nbs/(learner|report|in_process)",
-    r"nbs/(replay/|train/(step|loop|passes)\.|backend/(clock|device|gathers|blocks|replica|on_demand)\."
-    "|ops/routing|patches/recomputation)",
+    r"nbs/(learner|report|in_process|checkpoints/run\.)",
+    r"nbs/(replay/|train/(step|loop|passes|saving|tracing)\.|data/batches|generate/(programs|interception)"
+    r"|backend/(clock|device|gathers|blocks|replica|profiler|recompute|spawn|wiring)\."
+    "|ops/routing|patches/(recomputation|transformers))",
+    "nbs/(backend/(mesh|layers|placeholders)|generate/split_weights)",
     "nbs/",
 )
 

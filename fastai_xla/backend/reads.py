@@ -68,6 +68,14 @@ def names_device(value: object, kind: str) -> bool:
     return isinstance(value, torch.device) and value.type == kind
 
 
+def is_for_device(args: Arguments, kwargs: Keywords) -> bool:
+    "Whether a call takes a tensor on the device, or asks for one."
+    with no_torch_function():
+        if any(t.is_xla for t in trees.tensors((args, kwargs))):  # type: ignore[attr-defined]
+            return True
+    return any(names_device(x, "xla") for x in (*args, *kwargs.values()))
+
+
 def is_read(func: Function, args: Arguments, kwargs: Keywords) -> bool:
     "Whether the call brings the value of its first argument to the host."
     if (name := getattr(func, "__name__", "")) not in READS or args[0].is_cpu:

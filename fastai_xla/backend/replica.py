@@ -22,12 +22,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeVar
 
-import numpy as np
 import torch
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fastai_xla.backend import private
@@ -37,7 +35,7 @@ from fastai_xla.backend.link import Link
 from fastai_xla.backend.lockstep import Turns
 from fastai_xla.backend.reads import ReadDetector, no_torch_function, users_line
 from fastai_xla.util import trees
-from fastai_xla.util.rendezvous import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed
+from fastai_xla.util.rendezvous import FAILURE, OPTIONAL, RUNNING, TRACING, CoreFailed, Words, gather_by_sums
 
 T = TypeVar("T")
 DIVERGED = (
@@ -253,7 +251,7 @@ class Replica(Device):
         data = pickle.dumps((place, bool(self.pending and self.step and self.step.is_following), value), protocol=5)
         if self.cores > self.local_cores:
             with no_torch_function():
-                gathered = self.gather_on_device(data)
+                gathered = gather_by_sums(data, self.rank, self.cores, self._sum_words)
         else:
             with self.waiting("cores"):
                 gathered = self.link.exchange(data)
@@ -298,18 +296,8 @@ class Replica(Device):
         "Core 0's `value`."
         return self.exchange(place, None if self.rank else value)[0]  # type: ignore[return-value]
 
-    def gather_on_device(self, data: bytes) -> list[bytes]:
-        "Every core's `data`, through the chips' own links: hosts have no other."
-        sizes = np.zeros(self.cores, np.int32)
-        sizes[self.rank] = len(data)
-        ends = np.cumsum(self._sum_words(sizes), dtype=np.int64).tolist()
-        whole = np.zeros(max(1 << ends[-1].bit_length(), 4096), np.uint8)  # few sizes, so few compiles
-        whole[ends[self.rank] - len(data) : ends[self.rank]] = np.frombuffer(data, np.uint8)
-        words, most = whole.view(np.int32), 2**24
-        summed = b"".join(self._sum_words(words[i : i + most]).tobytes() for i in range(0, len(words), most))
-        return [summed[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-
-    def _sum_words(self, words: "NDArray[np.int32]") -> "NDArray[np.int32]":
+    def _sum_words(self, words: Words) -> Words:
+        "The sum of every core's `words`, through the chips' own links: hosts have no other."
         on_device = self.upload([torch.from_numpy(words)])
         with private.own_token(self.device):
             _fusable(xm.all_reduce)(xm.REDUCE_SUM, on_device)

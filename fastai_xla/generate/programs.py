@@ -22,13 +22,13 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from fastai_xla.backend import private
-from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, is_read, name_of, names_device
+from fastai_xla.backend.reads import Arguments, Function, Keywords, ReadDetector, is_for_device, is_read, name_of
 from fastai_xla.generate.choice import State
 from fastai_xla.generate.request import NotFixed
 from fastai_xla.generate.split_weights import LAYERS
 from fastai_xla.ops.copies import own_value
 from fastai_xla.ops.replacing import replacements
-from fastai_xla.util import seeds, trees
+from fastai_xla.util import seeds
 from fastai_xla.util.splits import row_axis
 
 if TYPE_CHECKING:
@@ -53,8 +53,7 @@ class _Tracing(TorchFunctionMode):
         self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        named = any(names_device(x, "xla") for x in (*args, *kwargs.values()))
-        if not named and all(t.is_cpu for t in trees.tensors((args, kwargs))):
+        if not is_for_device(args, kwargs):
             return func(*args, **kwargs)
         if is_read(func, args, kwargs):
             _refuse("read", f"`{name_of(func)}`")

@@ -19,10 +19,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from fastai_xla.backend.reads import Arguments
-from fastai_xla.ops.registry import FALLS_BACK, replaces
+from fastai_xla.ops.registry import FALLS_BACK, Scope, replaces
 from fastai_xla.util import trees
 
 if TYPE_CHECKING:
@@ -128,25 +126,20 @@ def needs_whole_batch(module: nn.Module) -> bool:
     return is_table and (module.max_norm is not None or bool(module.scale_grad_by_freq))
 
 
-class _LookupOnAllCores(TorchFunctionMode):
-    def __init__(self, replica: "Replica") -> None:
-        super().__init__()
-        self.replica = replica
+ON_ALL_CORES = Scope()
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Arguments = (), kwargs: Any = None
-    ) -> Any:
-        if func not in (F.embedding, F.embedding_bag):
-            return func(*args, **(kwargs or {}))
-        ids, weight = args  # both pass their other arguments by name
-        lookups = _lookups(ids, weight)
-        self.replica.all_reduce([lookups])
-        if kwargs["max_norm"] is not None:
-            _shorten(weight, lookups, kwargs["max_norm"], kwargs["norm_type"])
-        if func is F.embedding_bag or not kwargs["scale_grad_by_freq"]:
-            return func(ids, weight, **kwargs | {"max_norm": None})
-        rows = func(ids, weight, padding_idx=kwargs["padding_idx"])
-        return rows.detach() + (rows - rows.detach()) / F.embedding(ids, lookups[:, None]).to(rows.dtype)
+
+@ON_ALL_CORES.wraps(F.embedding, F.embedding_bag, reason="A core would count the lookups of its share alone.")
+def look_up(replica: "Replica", func: Callable[..., Tensor], ids: Tensor, weight: Tensor, **kwargs: Any) -> Tensor:
+    "Both functions pass their other arguments on by name."
+    lookups = _lookups(ids, weight)
+    replica.all_reduce([lookups])
+    if kwargs["max_norm"] is not None:
+        _shorten(weight, lookups, kwargs["max_norm"], kwargs["norm_type"])
+    if func is F.embedding_bag or not kwargs["scale_grad_by_freq"]:
+        return func(ids, weight, **kwargs | {"max_norm": None})
+    rows = func(ids, weight, padding_idx=kwargs["padding_idx"])
+    return rows.detach() + (rows - rows.detach()) / F.embedding(ids, lookups[:, None]).to(rows.dtype)
 
 
 class EmbeddingOnXLA:
@@ -158,7 +151,7 @@ class EmbeddingOnXLA:
     def forward(self, *args: object, **kwargs: object) -> object:
         if self.replica.cores == 1 or not (self.training or torch.is_grad_enabled()):  # a callback may be on one core
             return super().forward(*args, **kwargs)  # type: ignore[misc]
-        with _LookupOnAllCores(self.replica):
+        with ON_ALL_CORES.block(self.replica):
             return super().forward(*args, **kwargs)  # type: ignore[misc]
 
 

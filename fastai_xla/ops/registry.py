@@ -11,6 +11,7 @@ or the user.
 | `replaces_builtin` | The same | As `replaces`, with the forms in place and with `out` |
 | `wraps` | What would have been called, then the arguments | Mend the arguments or the result |
 | `rewrites` | The call's arguments, above the tape | Turn one call into several, such as a computation and a read |
+| `Scope.wraps` | The scope's state, the function, then the arguments | Change or note a call inside one block of this library's code |
 
 A kernel lies beneath autograd and functionalization. So one serves every alias of its operator, its forms in place and with
 `out`, and its uses inside PyTorch, and the gradient is PyTorch's formula. But it hides XLA's own kernel, which torch 2.8 has no
@@ -34,6 +35,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -48,6 +50,7 @@ class Role(IntEnum):
     REPLACES = 1
     WRAPS = 2
     REWRITES = 3
+    SCOPED = 4
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class Entry:
     role: Role
     with_replica: bool = False  # `function` takes the core's `Replica` ahead of all else
     option: str | None = None  # the entry holds only if this option of the call is on
+    scope: "Scope | None" = None  # it holds only inside a block of this
 
 
 REGISTRY: list[Entry] = []
@@ -79,7 +83,8 @@ def _enter(role: Role, *targets: Function | str, reason: str, **how: Any) -> Cal
     functions = dict.fromkeys(f for target in targets for f in (named(target) if isinstance(target, str) else [target]))
 
     def decorate(function: F) -> F:
-        for entry in [entry for entry in REGISTRY if entry.role == role and entry.target in functions]:
+        alike = [entry for entry in REGISTRY if entry.role == role and entry.scope is how.get("scope")]
+        for entry in [entry for entry in alike if entry.target in functions]:
             if entry.reason == reason:  # its notebook's cell is running again
                 REGISTRY.remove(entry)
             elif role != Role.WRAPS:
@@ -110,6 +115,26 @@ def rewrites(*targets: Function | str, reason: str) -> Callable[[F], F]:
 def kernel(*operators: Function, reason: str) -> Callable[[F], F]:
     "Make the decorated function XLA's kernel for `operators`, such as `aten.logit.default`."
     return _enter(Role.KERNEL, *operators, reason=reason)
+
+# %% ../../nbs/ops/registry.ipynb #a9e4d7d0
+class _InScope(TorchFunctionMode):
+    def __init__(self, calls: dict[Function, Function]) -> None:
+        super().__init__()
+        self.calls = calls
+
+    def __torch_function__(self, func: Function, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return self.calls.get(func, func)(*args, **(kwargs or {}))
+
+
+class Scope:
+    "Entries that hold only inside a block. There they come before all others, and serve the CPU's tensors too."
+
+    def wraps(self, *targets: Function | str, reason: str) -> Callable[[F], F]:
+        "In place of `targets`, call the decorated function with the block's state, the target and the arguments."
+        return _enter(Role.SCOPED, *targets, reason=reason, scope=self)
+
+    def block(self, state: object = None) -> TorchFunctionMode:
+        return _InScope({e.target: partial(e.function, state, e.target) for e in REGISTRY if e.scope is self})
 
 # %% ../../nbs/ops/registry.ipynb #08107d31
 NUMPYS = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}

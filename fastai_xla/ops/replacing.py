@@ -29,7 +29,7 @@ from torch import Tensor
 
 from fastai_xla import ops
 from fastai_xla.backend import modes
-from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device, no_torch_function
+from fastai_xla.backend.reads import Arguments, Function, Keywords, is_for_device, no_torch_function
 from fastai_xla.ops import reading, registry
 from fastai_xla.patches import moves, settings, table, unseen
 from fastai_xla.util import trees
@@ -40,7 +40,8 @@ if TYPE_CHECKING:
 for _module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):  # each makes its entries in the registry
     importlib.import_module(_module.name)
 
-BACKWARD = (Tensor.backward, unseen.backward, torch.autograd.grad)
+BACKWARD = (Tensor.backward, unseen.backward)  # they leave their gradients on the weights
+PASSES = (*BACKWARD, torch.autograd.grad)  # all that runs a backward pass
 
 # %% ../../nbs/ops/replacing.ipynb #64a8b893
 _libraries: dict[Function, torch.library.Library] = {}  # by operator
@@ -94,13 +95,6 @@ def replacements(replica: "Replica", sync_bn: bool) -> dict[Function, Function]:
     return registry.table(replica, sync_bn=sync_bn)
 
 
-def _involves_device(args: Arguments, kwargs: Keywords) -> bool:
-    with no_torch_function():
-        if any(t.is_xla for t in trees.tensors((args, kwargs))):  # type: ignore[attr-defined]
-            return True
-    return any(names_device(x, "xla") for x in (*args, *kwargs.values()))
-
-
 class Replacing(modes.Background):
     "Makes the replacements for calls outside a step. A function in `before` is called ahead of its key."
 
@@ -121,7 +115,7 @@ class Replacing(modes.Background):
         if func is torch.ops.higher_order.cond:  # the other rewrites are for a tape's sake
             with self:
                 return reading.cond(*args, **kwargs)
-        if func not in BACKWARD and not _involves_device(args, kwargs):  # a loss on the CPU may come from the device
+        if func not in PASSES and not is_for_device(args, kwargs):  # a loss on the CPU may come from the device
             return func(*args, **kwargs)
         if any(cls not in (Tensor, torch.nn.Parameter) for cls in types) and torch._C._is_torch_function_enabled():
             return NotImplemented  # the subclass's own Python runs, and comes back here for the plain call
@@ -145,7 +139,7 @@ _backward = _Backward()
 
 
 @registry.wraps(
-    *BACKWARD,
+    *PASSES,
     reason="Hooks and `autograd.Function`s need the replacements too. And in a process that ran a backward pass before "
     "XLA started, autograd has no thread for the device.",
     with_replica=True,

@@ -42,6 +42,7 @@ from fastai_xla.train import loop
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.keeping import KeepingCallback
 from fastai_xla.train.passes import AHEAD, Pass
+from fastai_xla.train.saving import File
 from fastai_xla.util import seeds, trees
 from fastai_xla.util.channel import Channel
 from fastai_xla.util.processes import describe, imports_done
@@ -141,7 +142,7 @@ class FewSteps(Pass):
         self.replica.programs = programs if wanted and self.loaders.scale else None
         try:
             batch.global_items = batch.items * (self.replica.cores if self.training else 1)
-            detector = self.step.detector
+            detector = self.step.tracer.detector
             assert isinstance(detector, Sparing)
             detector.sizes, detector.largest = {}, None
             self.take(i, batch)
@@ -168,7 +169,7 @@ class InPreflight(loop.OnXLA):
         if event_name not in ("after_train", "after_validate", "after_epoch", "after_fit"):
             super()._call_one(event_name)
 
-    def save(self, file: loop.File, *args: object, **kwargs: object) -> loop.File:
+    def save(self, file: File, *args: object, **kwargs: object) -> File:
         return file
 
     def export(self, *args: Any, **kwargs: Any) -> None:

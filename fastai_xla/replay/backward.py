@@ -26,17 +26,17 @@ from typing import Any
 import torch
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, no_torch_function, users_line
+from fastai_xla.ops.replacing import BACKWARD, PASSES
 from fastai_xla.patches import callouts
 from fastai_xla.patches.callouts import Callout, Numbered, entry
 from fastai_xla.replay import dispatch
 from fastai_xla.replay.live import Unreplayable
 from fastai_xla.replay.tape import CACHE_MISS
-from fastai_xla.replay.taped_step import BACKWARD, TapedStep
+from fastai_xla.replay.taped_step import TapedStep
 from fastai_xla.util import trees
 from fastai_xla.util.coroutines import Coroutine
 
 # %% ../../nbs/replay/backward.ipynb #a337ce83
-PASSES = (*BACKWARD, torch.autograd.grad)
 Request = tuple[int | None, bool, Any]  # a callout's number, grad mode and arguments; or None, and the pass's result
 
 

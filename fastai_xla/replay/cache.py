@@ -19,7 +19,8 @@ from torch import Tensor
 from fastai_xla.replay.graph import NO_GRAPH, Graph
 from fastai_xla.replay.keys import Constants
 from fastai_xla.replay.live import UNSEEN, Live, Unreplayable
-from fastai_xla.replay.tape import Node, Start, Tape
+from fastai_xla.replay.slots import Start
+from fastai_xla.replay.tape import Node, Tape
 from fastai_xla.replay.taped_step import TapedStep
 
 if TYPE_CHECKING:

@@ -14,25 +14,19 @@ they are swapped into those same objects."""
 __all__ = []
 
 # %% ../../nbs/replay/tape.ipynb #f59d60b7
-import functools
-import sys
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from enum import Enum
-from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, is_in_place
-from fastai_xla.patches.callouts import Numbered, StopRecomputation
+from fastai_xla.patches.callouts import StopRecomputation
 from fastai_xla.replay import numbers
-from fastai_xla.replay.keys import SLOTS, UNHELD, VALUES, Constants, Key, Slot, Value
-from fastai_xla.replay.live import Live, TensorSpec, Unreplayable
+from fastai_xla.replay.keys import SLOTS, VALUES, Key, Slot
+from fastai_xla.replay.live import Unreplayable
+from fastai_xla.replay.slots import Slots, Start
 
 # %% ../../nbs/replay/tape.ipynb #0f317f4d
 ROOT = Key(object, (), (), False, False, ())  # of the node before the first call
@@ -76,7 +70,6 @@ class Answer:
 ANSWERS = (*VALUES, torch.Size)  # what may be asked about a tensor without reading it
 CACHE_MISS = object()
 STOPS = object()  # the result of a call that ends a recomputation, which it does by raising an exception
-_OTHER_VALUES = np.generic, type, complex, Enum
 
 
 def _is_answer(result: object) -> bool:
@@ -102,106 +95,24 @@ def swap(t: Tensor, other: Tensor) -> None:
     _swap(t, other)
 
 
-_grad = attrgetter("grad")
 _any_autocast = torch._C._is_any_autocast_enabled  # quicker to ask than about one device
 
 
 def template_of(t: Tensor) -> Tensor:
     return torch.empty(t.shape, dtype=t.dtype, device="meta")
 
-# %% ../../nbs/replay/tape.ipynb #a8c599f9
-class Start:
-    "What tapes have before their first call: those `residents` that can be inputs, and the constants."
-
-    def __init__(self, residents: list[Tensor], live: Live, constants: Constants) -> None:
-        self.live, self.constants, self.held, self.specs = live, constants, list[Tensor](), list[TensorSpec]()
-        for t in residents:
-            with suppress(Unreplayable):  # it matters only to a step that uses it
-                self.specs.append(live.spec(t))
-                self.held.append(t)
-        self.inputs = dict(enumerate(self.held))
-        self.parts: dict[int, Hashable] = {id(t): SLOTS[index] for index, t in self.inputs.items()}
-        live.watched = self.parts
-
-    def is_current(self) -> bool:
-        return self.live.watched is self.parts
-
 # %% ../../nbs/replay/tape.ipynb #ed9273cb
-class Tape:
-    """One step's way through the tree that starts at `root`, up to the point where its graph runs.
-
-    Arguments are looked up by `id`, which is quick. So a tape holds whatever it has an `id` of, until `let_go`.
-    """
+class Tape(Slots):
+    "One step's way through the tree that starts at `root`, up to the point where its graph runs."
 
     def __init__(self, root: Node, start: Start) -> None:
-        self.node, self.live, self.path, self.constants = root, start.live, list[Node](), start.constants
-        self.inputs = start.inputs.copy()  # by slot, the device tensors from outside the step
-        self.fed: dict[int, Tensor] = {}  # and the CPU tensors that it sends to the device
-        self.grads: dict[int, int] = {}  # the slots of the inputs' gradients, at the start
+        super().__init__(start)
+        self.node, self.path = root, list[Node]()
+        self.fed: dict[int, Tensor] = {}  # by slot, the CPU tensors that the step sends to the device
         self.read: set[int] = set()  # the inputs that the graphs of its reads take
         self.numbers: dict[float, int] = {}  # the operands that vary, each value once
         self.pattern: dict[int, int] = {}  # which of them the call at each position takes
-        self.unusual: list[object] = []  # the arguments that a key could not hold
-        self.new_inputs: list[Hashable] = []  # what the next key is to say of them
-        self._made: list[int] = []  # the slots of its placeholders
         self._recalled = 0  # calls
-        self._held: list[Tensor] | None = start.held.copy()  # by slot
-        self._refs: list[weakref.ref[Tensor]] = []  # by slot, after `let_go`
-        self._parts = start.parts | start.constants.parts()  # by id
-        for index, grad in enumerate(map(_grad, start.held)):
-            if grad is not None:
-                self._take_grad(index, grad)
-
-    # Tensors
-
-    def let_go(self) -> None:
-        "From here on, leave it to the step whether the tensors that it has made live."
-        held, self._held = self._held, None
-        for index, t in enumerate(held or ()):
-            if index in self.inputs:
-                self._refs.append(weakref.ref(t))
-            else:
-                self.add(t)
-
-    def slot_of(self, t: Tensor) -> int | None:
-        slot = self._parts.get(id(t))
-        return slot.index if isinstance(slot, Slot) else None
-
-    def tensor(self, index: int) -> Tensor | None:
-        "The tensor in a slot, unless it has been let go."
-        if self._held is not None:
-            return self._held[index] if index < len(self._held) else None
-        t = self._refs[index]() if index < len(self._refs) else None
-        if t is not None:
-            # If only C++ held it, it would be emptied when that let go.
-            t._fix_weakref()  # type: ignore[attr-defined]
-        return t
-
-    def next_slot(self) -> int:
-        return len(self._refs if self._held is None else self._held)
-
-    def add(self, t: Tensor, index: int | None = None) -> int:
-        "Give `t` the next slot, or the one at `index`."
-        if self._held is not None:
-            index = len(self._held)
-            self._held.append(t)
-        else:
-            index = len(self._refs) if index is None else index
-            self._refs[index : index + 1] = [weakref.ref(t, functools.partial(self._parts.pop, id(t)))]
-        self._parts[id(t)] = SLOTS[index]
-        return index
-
-    def kept(self, bases: bool = True) -> dict[int, Tensor]:
-        "The tensors that the step has made, and that something still holds. A view holds its base, if `bases` count."
-        if self._held is not None:  # a placeholder has nothing but Python to hold it
-            return {i: self._held[i] for i in self._made if sys.getrefcount(self._held[i]) > UNHELD}
-        found = {i: self.tensor(i) for i in range(len(self._refs)) if i not in self.inputs}
-        held = {i for i, count in zip(found, map(sys.getrefcount, found.values()), strict=True) if count > UNHELD}
-        # A leaf that only autograd holds, as it does wav2vec2's input, goes with the loss, as does its gradient.
-        leaves = [t for i, t in found.items() if t is not None and i not in held and t.is_leaf and t.requires_grad]
-        passing = {id(x) for t in leaves for x in (t, t.grad)}
-        passing.update(id(t._base) for t in found.values() if t is not None and not bases)
-        return {i: t for i, t in found.items() if t is not None and (i in held or id(t) not in passing)}
 
     def line_of(self, slot: int, changing: bool = False) -> str:
         "Where the step first met the tensor in `slot`, or with `changing` where it last changed that in place."
@@ -215,69 +126,6 @@ class Tape:
         "Their slots, beginning with those of the call that has the most: the optimizer's, if there is one."
         most = max((node.slots for node in reversed(self.path)), key=len, default=())
         return [slot for slot in dict.fromkeys((*most, *self.inputs)) if slot in self.inputs]
-
-    def _take_input(self, t: Tensor) -> Slot:
-        spec, index = self.live.spec(t), self.add(t)
-        self.inputs[index] = t
-        self.new_inputs.append(spec)
-        if (grad := t.grad) is not None:
-            self._take_grad(index, grad)
-        return SLOTS[index]
-
-    def _take_grad(self, index: int, grad: Tensor) -> None:
-        self.grads[index] = self.describe(grad).index
-        self.new_inputs.append((index, self.grads[index]))
-
-    def _take_all(self, tensors: list[Any]) -> None:
-        "Take `tensors` at one go, if all are new inputs of a known spec and have no gradient, as an optimizer's state."
-        ids, held = list(map(id, tensors)), self._held
-        specs = self.live.known_specs(ids)
-        if held is None or not specs or len(set(ids).difference(self._parts)) < len(ids):
-            return
-        if all([grad is None for grad in map(_grad, tensors)]):
-            indexes = range(len(held), len(held) + len(ids))
-            held += tensors
-            self._parts.update(zip(ids, map(SLOTS.__getitem__, indexes), strict=True))
-            self.inputs.update(zip(indexes, tensors, strict=True))
-            self.new_inputs += specs
-
-    # Calls
-
-    def describe_all(self, arguments: Collection[Any]) -> tuple[Any, ...]:
-        parts, known = [], self._parts
-        for x in arguments:  # quicker than a comprehension or `map`, for the few that a call has
-            parts.append(known.get(id(x)) or self.describe(x))
-        return tuple(parts)
-
-    def describe(self, x: Any) -> Any:
-        "The argument `x` as part of a key."
-        part: Any = self._parts.get(id(x))
-        if part:
-            return part
-        cls = type(x)
-        if cls is slice:
-            return slice, *self.describe_all((x.start, x.stop, x.step))
-        if isinstance(x, Tensor) and not x.is_cpu:
-            return self._take_input(x)
-        if cls in VALUES or isinstance(x, _OTHER_VALUES):
-            part = Value, cls, x if x == x else None  # NaN is not equal to itself
-        elif isinstance(x, list):
-            if len(x) > 1 and id(x[0]) not in self._parts:
-                self._take_all(x)
-            known = list, *map(self._parts.get, map(id, x))  # quicker, for a list of all the weights
-            return known if all(known) else (list, *self.describe_all(x))
-        elif isinstance(x, tuple):
-            part = torch.Size if cls is torch.Size else tuple, *self.describe_all(x)
-            if self._held is not None or not all(type(y) in VALUES for y in x):
-                return part
-        elif isinstance(x, Numbered):
-            return Numbered, x.number
-        else:
-            self.unusual.append(x)
-            return None
-        if self._held is None:
-            self.constants.add(x, part)
-        return part
 
     def signature(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         "The fields of a call's `Key`, but for its new inputs."

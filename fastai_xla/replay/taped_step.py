@@ -24,11 +24,11 @@ import torch
 from torch import Tensor
 
 from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, no_torch_function, users_line
-from fastai_xla.patches import unseen
+from fastai_xla.ops.replacing import BACKWARD
 from fastai_xla.patches.callouts import Numbered, StopRecomputation
 from fastai_xla.replay import numbers
+from fastai_xla.replay.builder import GraphBuilder
 from fastai_xla.replay.bundles import Bundle
-from fastai_xla.replay.graph import GraphBuilder
 from fastai_xla.replay.host_copies import HostCopies
 from fastai_xla.replay.live import Live, Unreplayable
 from fastai_xla.replay.misses import LaterReasons, changes_at
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
 
 # %% ../../nbs/replay/taped_step.ipynb #838cf8aa
 Trace = Callable[[Function, Arguments, Keywords], Any]  # makes a call on the device
-BACKWARD = (Tensor.backward, unseen.backward)
 
 
 def upload_marker(shape: tuple[int, ...], dtype: torch.dtype) -> None:

@@ -22,14 +22,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.hooks import RemovableHandle
 
-from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
-from fastai_xla.ops.registry import named
-from fastai_xla.replay.replayer import BACKWARD
+from fastai_xla.backend.reads import Function, no_torch_function
+from fastai_xla.ops.registry import Scope, named
+from fastai_xla.ops.replacing import BACKWARD
 from fastai_xla.util import trees
 
 # %% ../../nbs/train/arithmetic.ipynb #6e7de448
@@ -78,29 +77,29 @@ def _in_checkpoint() -> bool:
     return any(frame.f_code.co_name == "checkpoint" for frame, _ in traceback.walk_stack(None))
 
 
-class _Products(TorchFunctionMode):
-    "Notes the calls of `PRODUCTS`."
+COUNTING = Scope()
+
+
+class _Products:
+    "The calls of `PRODUCTS` that a step has made."
 
     def __init__(self, training: bool) -> None:
-        super().__init__()
         self.training, self.calls = training, list[tuple[Function, tuple[Hashable, ...], TreeSpec]]()
 
-    def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> Any:
-        if func in BACKWARD:  # a checkpoint runs its calls again in there
-            counted = len(self.calls)
-            try:
-                return func(*args, **(kwargs or {}))
-            finally:
-                del self.calls[counted:]
-        if func in PRODUCTS:
-            leaves, layout = tree_flatten((args, dict(kwargs or {})))
-            with no_torch_function():
-                self.calls.append(
-                    (func, tuple(self._operand(x) if isinstance(x, Tensor) else x for x in leaves), layout)
-                )
-        return func(*args, **(kwargs or {}))
+    @COUNTING.wraps(*PRODUCTS, reason="The report counts a step's arithmetic.")
+    def note(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        leaves, layout = tree_flatten((args, kwargs))
+        with no_torch_function():
+            self.calls.append((func, tuple(self._operand(x) if isinstance(x, Tensor) else x for x in leaves), layout))
+        return func(*args, **kwargs)
+
+    @COUNTING.wraps(*BACKWARD, reason="The report does not count what a checkpoint computes again.")
+    def leave_out(self, func: Function, /, *args: Any, **kwargs: Any) -> Any:
+        counted = len(self.calls)
+        try:
+            return func(*args, **kwargs)
+        finally:
+            del self.calls[counted:]
 
     def _operand(self, t: Tensor) -> Operand:
         if not torch.is_grad_enabled() and _in_checkpoint():  # a reentrant one, whose gradients come later
@@ -122,6 +121,6 @@ class Arithmetic:
 
     @contextmanager
     def _counting(self, shapes: str, training: bool) -> Iterator[None]:
-        with _Products(training) as products:
+        with COUNTING.block(products := _Products(training)):
             yield
         self.by_shapes[shapes] = sum(flops_of(*call) for call in products.calls)

@@ -23,7 +23,8 @@ from torch import Tensor
 from fastai_xla.adapters import losses
 from fastai_xla.analysis.guard import Guard
 from fastai_xla.backend.reads import Function, users_line
-from fastai_xla.replay.replayer import BACKWARD, Replayer
+from fastai_xla.ops.replacing import BACKWARD
+from fastai_xla.replay.replayer import Replayer
 from fastai_xla.train.gradients import Gradients
 from fastai_xla.train.step_state import StepState
 from fastai_xla.train.whole_loss import WholeLoss
@@ -93,7 +94,7 @@ class Averaging:
         "Call `backward`, and then average the loss and the gradients over the cores."
         weight, self.replayer.before_backward = self._weight(step), False
         bare = torch._C.DisableTorchFunctionSubclass() if losses.is_bare(loss) else nullcontext()  # type: ignore[no-untyped-call]
-        with self.replayer.rewriting({}), bare:
+        with self.replayer.mode.rewriting({}), bare:
             backward(loss if weight == 1 else trees.remap(lambda t: t * weight, loss), *args, **kwargs)
         self.average_loss(step)
         self.gradients.average()

@@ -1,7 +1,7 @@
 """Measure what a learner's weights take of a core's memory, and keep a load of split weights within it.
 
 `load_state_dict` copies each tensor from the CPU, which on XLA sends every core all of it, and a sharded model would not
-fit. Under `Loading` such a copy goes in parts, as the first upload did.
+fit. In the scope `LOADING` such a copy goes in parts, as the first upload did.
 
 When a chip is full all the same, the error gets the sizes of what the core holds, and the remedies that this learner has
 not used yet."""
@@ -14,16 +14,16 @@ __all__ = []
 # %% ../../nbs/train/footprint.ipynb #3aed669c
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from fastai.learner import Learner
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from fastai_xla.adapters import optimizers
-from fastai_xla.backend.reads import Arguments, Function, Keywords, names_device, no_torch_function
+from fastai_xla.backend.reads import Function, names_device, no_torch_function
 from fastai_xla.data.sources import batch_size
+from fastai_xla.ops.registry import Scope
 from fastai_xla.util import memory, splits, trees
 from fastai_xla.util.stats import Footprint
 
@@ -31,24 +31,24 @@ if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
 
 # %% ../../nbs/train/footprint.ipynb #390e4c95
-class Loading(TorchFunctionMode):
-    "Uploads through `replica` whatever the block copies to the device."
+LOADING = Scope()
+SENDS_ALL = "A copy from the CPU sends every core the whole tensor."
 
-    def __init__(self, replica: "Replica") -> None:
-        super().__init__()
-        self.replica = replica
 
-    def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> object:
-        kwargs, replica = kwargs or {}, self.replica
-        if func is Tensor.copy_ and not args[0].is_cpu and args[1].is_cpu:
-            value = trees.plain(args[1].detach()).to(args[0].dtype).expand(args[0].shape)
-            replica.graphs.assign(args[0], replica.upload([value])[0])
-            return args[0]
-        if func is Tensor.to and len(args) == 1 and args[0].is_cpu and names_device(kwargs.get("device"), "xla"):
-            return replica.upload([args[0].to(**{**kwargs, "device": "cpu"})])[0]  # the state of PyTorch's optimizers
-        return func(*args, **kwargs)
+@LOADING.wraps(Tensor.copy_, reason=SENDS_ALL)
+def copy_in_parts(replica: "Replica", func: Function, t: Tensor, source: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if t.is_cpu or not source.is_cpu:
+        return func(t, source, *args, **kwargs)
+    value = trees.plain(source.detach()).to(t.dtype).expand(t.shape)
+    replica.graphs.assign(t, replica.upload([value])[0])
+    return t
+
+
+@LOADING.wraps(Tensor.to, reason=f"{SENDS_ALL} PyTorch's optimizers load their state with this call.")
+def move_in_parts(replica: "Replica", func: Function, t: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if args or not t.is_cpu or not names_device(kwargs.get("device"), "xla"):
+        return func(t, *args, **kwargs)
+    return replica.upload([t.to(**{**kwargs, "device": "cpu"})])[0]
 
 # %% ../../nbs/train/footprint.ipynb #2114ffe5
 def _mostly_float32(weights: list[torch.nn.Parameter]) -> bool:

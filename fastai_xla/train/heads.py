@@ -32,7 +32,8 @@ from fastai_xla.backend.reads import Arguments, Function, Keywords, name_of, no_
 from fastai_xla.ops import logits as in_blocks
 from fastai_xla.ops.copies import own_value
 from fastai_xla.ops.logits import Logits, Use
-from fastai_xla.replay.replayer import BACKWARD, Replayer
+from fastai_xla.ops.replacing import PASSES
+from fastai_xla.replay.replayer import Replayer
 from fastai_xla.util import trees
 
 LEAST_CLASSES, LEAST_LOGITS = 4096, 2**22  # the second on one core, for blocks to be worth a second product
@@ -135,8 +136,7 @@ WATCHES = (
     Tensor.register_hook,
     Tensor.retain_grad,
     vars(torch._C.TensorBase)["grad_fn"].__get__,
-    torch.autograd.grad,
-    *BACKWARD,
+    *PASSES,
 )
 
 

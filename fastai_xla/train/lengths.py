@@ -41,7 +41,8 @@ from fastai_xla.objects.code import is_users, names_in
 from fastai_xla.objects.walk import walk
 from fastai_xla.train import invariance, trial
 from fastai_xla.train.events import Handler
-from fastai_xla.train.step import Step, own_method
+from fastai_xla.train.own_methods import own_method
+from fastai_xla.train.step import Step
 from fastai_xla.util import seeds, trees
 from fastai_xla.util.stats import Stats
 

@@ -40,8 +40,9 @@ from fastai_xla.train.agreement import end_pass
 from fastai_xla.train.events import CANCELS, strength
 from fastai_xla.train.footprint import footprint_of
 from fastai_xla.train.keeping import Keeper
+from fastai_xla.train.own_methods import own_method
 from fastai_xla.train.profile import Recording
-from fastai_xla.train.step import Step, own_method
+from fastai_xla.train.step import Step
 from fastai_xla.util import seeds
 
 # %% ../../nbs/train/passes.ipynb #47228921

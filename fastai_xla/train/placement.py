@@ -34,7 +34,7 @@ from fastai_xla.objects.walk import Holdings
 from fastai_xla.ops.embeddings import EmbeddingOnXLA, needs_whole_batch
 from fastai_xla.patches.moves import swap_in
 from fastai_xla.patches.transformers import prepare_transformers
-from fastai_xla.train.footprint import Loading
+from fastai_xla.train.footprint import LOADING
 from fastai_xla.train.mirrors import Mirrors
 from fastai_xla.util import trees
 from fastai_xla.util.mixins import add_mixin, remove_mixin
@@ -138,7 +138,7 @@ class Placement:
 
     def loading(self) -> AbstractContextManager[object]:
         "Around a `load_state_dict`, so that no core is sent more than its share."
-        return Loading(self.replica) if self.replica.weights_mesh else nullcontext()
+        return LOADING.block(self.replica) if self.replica.weights_mesh else nullcontext()
 
     def _release_loaders(self) -> None:
         if self._loaders:

@@ -17,63 +17,38 @@ __all__ = []
 
 # %% ../../nbs/train/step.ipynb #3ef2c2a7
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fastai.callback.core import CancelBackwardException, CancelBatchException, CancelStepException
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from fastai_xla.adapters import fingerprints, losses, optimizers
+from fastai_xla.adapters import losses, optimizers
 from fastai_xla.adapters.metrics import StepResult, Tally
 from fastai_xla.analysis.doubts import doubts
 from fastai_xla.analysis.guard import Guard
 from fastai_xla.analysis.watcher import READ, SUM, Dependence, Watcher
-from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
 from fastai_xla.data.transfer import Batch
 from fastai_xla.ops import registry
-from fastai_xla.ops.replacing import replacements
 from fastai_xla.options import Options
-from fastai_xla.replay.replayer import BACKWARD, Replayer
-from fastai_xla.tpu.lowering import falls_back_on_tpu
-from fastai_xla.train import unread
+from fastai_xla.replay.replayer import Replayer
+from fastai_xla.train import records, unread
 from fastai_xla.train.arithmetic import Arithmetic
 from fastai_xla.train.averaging import Averaging
 from fastai_xla.train.events import CANCELS, Events
 from fastai_xla.train.gradients import Gradients
 from fastai_xla.train.handlers import names_weights
 from fastai_xla.train.heads import Heads
+from fastai_xla.train.own_methods import REPEATED, own_class, own_method
 from fastai_xla.train.placement import Placement
 from fastai_xla.train.profile import Fire
 from fastai_xla.train.step_state import PassState, StepState
-from fastai_xla.util import trees
+from fastai_xla.train.tracing import Tracer
 
 if TYPE_CHECKING:
     from fastai_xla.backend.replica import Replica
-
-# %% ../../nbs/train/step.ipynb #a9265456
-REPEATED = (
-    "one_batch",
-    "_set_device",
-    "_with_events",
-    "__call__",
-    "_do_one_batch",
-    "_do_grad_opt",
-    "_backward",
-    "_step",
-)
-
-
-def _before_mixin(learn: Learner) -> type[Learner]:
-    return next(cls for cls in type(learn).__mro__[1:] if issubclass(cls, Learner))
-
-
-def own_method(learn: Learner, name: str) -> Callable[..., Any] | None:
-    "The method `name` that `learn` had before it came to the device, unless that is the known one."
-    method = vars(learn).get(name) or getattr(_before_mixin(learn), name)
-    return None if name not in vars(learn) and fingerprints.is_known(method) else method
 
 # %% ../../nbs/train/step.ipynb #3cbdecc0
 class Step:
@@ -83,18 +58,16 @@ class Step:
 
     def __init__(self, learn: Learner, replica: "Replica", options: Options) -> None:
         self.learn, self.replica, self.options, self.guard = learn, replica, options, Guard(replica, options)
-        self.detector, self.replayer = replica.detector(self._found), Replayer(replica, self._trace)
-        self.replayer.note_read = self.detector.note_read
-        self.heads, self.replayer.before_graph = Heads(learn, self.replayer), self._before_graph
-        self.placement = Placement(learn, replica)
+        self.replayer = Replayer(replica, lambda *call: self.tracer.call(*call))
+        self.heads, self.placement = Heads(learn, self.replayer), Placement(learn, replica)
         self.gradients = Gradients(learn, self.replayer, self.guard, self.placement.zeroed)
+        self.tracer: Tracer = Tracer(learn, replica, self.heads, self.gradients, self._stop_at)
+        self.replayer.note_read, self.replayer.before_graph = self.tracer.detector.note_read, self._before_graph
         self.events = Events(learn, self, self.placement, options.master_cbs, self.gradients.rewrites)
         rewrites = registry.rewrite_table() | self.gradients.rewrites
         self.averaging = Averaging(learn, self.replayer, self.gradients, self.guard, rewrites)
         self.of_pass, self.until_loss = PassState(), ExitStack()
         self.now = StepState(Batch(None, [], ""), StepResult(0, 0), graph_pending=False)
-        self._stops: list[str] = []  # the reads and fallbacks of the call being traced
-        self._seen: Counter[str] = Counter()
         self._counted: dict[object, Arithmetic] = {}  # kept, since a replayed step cannot be counted
 
     def take(self, i: int, batch: Batch, seed: int, loaded: object = None, fire: Fire | None = None) -> None:
@@ -104,7 +77,7 @@ class Step:
             # Load
             b = batch.on_device(self._shows_subclasses()) if loaded is None else loaded
             if self.of_pass.own_methods:
-                _before_mixin(learn).one_batch(learn, i, b)
+                own_class(learn).one_batch(learn, i, b)
                 return
             learn.iter = i
             learn._split(b)
@@ -161,12 +134,11 @@ class Step:
         self.gradients.prepare(self.placement.other_weights(on_all_cores) if replica.cores > 1 else [])
         self.averaging.whole_loss.begin_pass()
         self.replayer.expect(weights := [*learn.model.parameters(), *learn.model.buffers()])
-        self._places = {id(t): place for place, t in enumerate(weights)}
         trained = learn.training and tuple(t.requires_grad for t in weights)
         of_pass.arithmetic = self._counted.setdefault(trained, Arithmetic())
         layers = list(learn.model.modules())
         sync_bn = self.options.sync_bn or any(isinstance(m, nn.SyncBatchNorm) for m in layers)
-        self._replacements = replacements(replica, sync_bn)
+        self.tracer.prepare(weights, sync_bn)
         of_pass.syncs_bn = sync_bn and any("running_var" in m._buffers for m in layers)
         of_pass.own_methods = [name for name in REPEATED if own_method(learn, name)]
         of_pass.reasons_to_trace = self._reasons_to_trace()
@@ -196,7 +168,7 @@ class Step:
         replica, replayer, averaging, training = self.replica, self.replayer, self.averaging, bool(self.learn.training)
         now = StepState(batch, StepResult(i, batch.items, batch=batch.host), self._new_watcher(batch))
         outer, self.now, replayer.before_backward = self.now, now, training
-        self.detector.collectives_within = averaging.has_share and (
+        self.tracer.detector.collectives_within = averaging.has_share and (
             self.of_pass.syncs_bn or averaging.whole_loss.may_gather()
         )
         kind = None if self.of_pass.reasons_to_trace else (training, batch.shapes)
@@ -204,7 +176,7 @@ class Step:
         try:
             with (
                 now.until_graph,
-                replayer.rewriting(averaging.rewrites(now)),
+                replayer.mode.rewriting(averaging.rewrites(now)),
                 replayer.step(batch.tensors, batch.on_host, seed, training, kind),
             ):
                 now.until_graph.enter_context(self.heads.following())
@@ -241,6 +213,10 @@ class Step:
                 self.guard.found(f"{mixed.where} makes the loss other than a mean over items")
 
         return Watcher(batch.tensors, batch.items, found, reads=not self.options.per_rank)
+
+    def _stop_at(self, where: str) -> None:
+        if self.now.graph_pending:
+            self.replayer.give_up(f"the step needs a tensor's value on the host: {where}")
 
     def _shows_subclasses(self) -> bool:
         "fastai's tensor subclasses slow every call, and `CastToTensor` would drop them before anything could look."
@@ -311,64 +287,10 @@ class Step:
         self.gradients.clear()
 
     def keep(self, items: int | None = None) -> StepResult:
-        assert self.tally
-        learn, now = self.learn, self.now
-        xb, yb = self._host_batch() if self._has_host_batch() else (learn.xb, learn.yb)
-        now.result.items = now.batch.items if items is None else items
-        pred, loss = vars(learn).get("pred"), self._loss_to_keep()
-        self.tally.keep(now.result, xb=xb, yb=yb, pred=pred, loss=loss, values=now.metric_values)
-        return now.result
-
-    def _loss_to_keep(self) -> Tensor:
-        loss: Tensor = self.learn.loss
-        if not (spare := self.now.spare_loss) or spare[0] is not loss:
-            return loss
-        with no_torch_function():
-            changed = loss.is_cpu or (self.replayer.live.needs_sync and self.replica.graphs.pending([loss])[0])
-        return loss if changed else spare[1]
+        return records.keep(self.learn, self.now, self.of_pass, self.replayer, items)
 
     def keep_inputs(self) -> None:
-        assert self.tally
-        xb = self._host_batch(subclasses=True)[0] if self._has_host_batch() else self.learn.xb
-        self.tally.keep(self.now.result, xb=xb)
-
-    def _has_host_batch(self) -> bool:
-        of_pass = self.of_pass
-        return of_pass.keeps_host_batch and not of_pass.own_methods and fingerprints.is_known(self.learn._split)
-
-    def _host_batch(self, subclasses: bool = False) -> tuple[object, object]:
-        host, inputs = self.now.batch.host, len(self.learn.xb)
-        if not subclasses and hasattr(self.learn, "cast_to_tensor"):
-            host = trees.remap(trees.plain, host)
-        return host[:inputs], host[inputs:]
-
-    # A call on the device
-
-    def _trace(self, func: Function, args: Arguments, kwargs: Keywords) -> object:
-        replica = self.replica
-        if func in losses.CHECKED and len(args) > 1:
-            pred, yb = (trees.describe(vars(self.learn).get(name)) for name in ("pred", "yb"))
-            losses.check_loss(func, args[0], args[1], f" (the model gave {pred} for targets of {yb})")
-        if func in BACKWARD and replica.cores > 1:
-            self.gradients.note_unknown(args[:1])
-        self._stops, calls = [], replica.calls
-        instead = self.heads.instead(func, args, kwargs, self._replacements.get(func))
-        result = self.detector.run(func, args, kwargs, instead)
-        self.heads.see(func, args, kwargs, result)
-        if replica.calls != calls:  # two layers of one shape are one graph to torch_xla, but have other gradients
-            places = (self._places.get(id(t), -1) for t in trees.tensors((args, kwargs)))
-            replica.calls = replica.calls and hash((replica.calls, *places))
-        for where in self._stops if self.now.graph_pending else ():
-            self.replayer.give_up(f"the step needs a tensor's value on the host: {where}")
-        return result
-
-    def _found(self, kind: str, where: str) -> None:
-        stats = self.replica.stats
-        self._stops.append(where)
-        (stats.reads if kind == "read" else stats.fallbacks)[where] = None
-        self._seen[where] += 1
-        if self._seen[where] > 1 and (kind == "read" or falls_back_on_tpu(where)):  # once may be a layer's set-up
-            stats.find(kind, where)
+        records.keep_inputs(self.learn, self.now, self.of_pass)
 
 
 WATCHED = "Each step is checked for code that needs the whole batch, because {}. `spmd=False` saves that time"

@@ -25,16 +25,16 @@ from fastai.callback.core import Callback
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from fastai_xla.adapters.optimizers import OPTIMIZERS
-from fastai_xla.backend.reads import Arguments, Function, Keywords, no_torch_function
+from fastai_xla.backend.reads import Function, no_torch_function
 from fastai_xla.objects.walk import walk
+from fastai_xla.ops.registry import Scope
+from fastai_xla.train.own_methods import own_class
 from fastai_xla.util import seeds
 
 # %% ../../nbs/train/trial.ipynb #badba2e1
 MOST_TO_DRAW, MOST_TO_FETCH, RANK = 2**18, 2**25, 16  # elements, elements, and rows
-DROPOUTS = (F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout)
 
 
 def random_weight(shape: Sequence[int], is_bias: bool = False) -> Tensor:
@@ -50,24 +50,32 @@ def _is_view_of_vector(t: object) -> bool:
     return isinstance(t, Tensor) and t.stride() == (1, 1) and min(t.shape) > 1
 
 
-class _Cheaply(TorchFunctionMode):
-    "Keeps the large weights from being written out, and turns dropout off."
+CHEAPLY = Scope()
+DRAWS, WRITTEN_OUT = "A trial must draw no random numbers.", "A trial's large weights must not be written out."
 
-    def __torch_function__(
-        self, func: Function, types: object, args: Arguments = (), kwargs: Keywords | None = None
-    ) -> object:
-        if func in DROPOUTS:
-            return args[0]
-        if func is F.scaled_dot_product_attention:  # whose fifth argument is its rate
-            args, kwargs = (*args[:4], 0.0, *args[5:])[: len(args)], {**(kwargs or {})}
-            kwargs.pop("dropout_p", None)
-        if func is F.embedding and _is_view_of_vector(args[1]):
-            return args[1][args[0]].contiguous()
-        if func is F.linear and len(args) > 1 and _is_view_of_vector(weight := args[1]):
-            rank = min(RANK, *weight.shape)
-            thin = F.linear(args[0], weight[:rank].contiguous()) * math.sqrt(weight.shape[1] / rank)
-            args = thin, weight[:, :rank].contiguous(), *args[2:]
-        return func(*args, **(kwargs or {}))
+
+@CHEAPLY.wraps(F.dropout, F.dropout1d, F.dropout2d, F.dropout3d, F.alpha_dropout, reason=DRAWS)
+def no_dropout(state: None, func: Function, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    return input
+
+
+@CHEAPLY.wraps(F.scaled_dot_product_attention, reason=DRAWS)
+def attention_without_dropout(state: None, func: Function, *args: Any, dropout_p: float = 0, **kwargs: Any) -> Any:
+    return func(*(*args[:4], 0.0, *args[5:])[: len(args)], **kwargs)  # the fifth argument is the rate
+
+
+@CHEAPLY.wraps(F.embedding, reason=WRITTEN_OUT)
+def thin_embedding(state: None, func: Function, ids: Tensor, weight: Tensor, **kwargs: Any) -> Any:
+    return weight[ids].contiguous() if _is_view_of_vector(weight) else func(ids, weight, **kwargs)
+
+
+@CHEAPLY.wraps(F.linear, reason=WRITTEN_OUT)
+def thin_linear(state: None, func: Function, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not _is_view_of_vector(weight):
+        return func(input, weight, bias)
+    rank = min(RANK, *weight.shape)
+    thin = func(input, weight[:rank].contiguous()) * math.sqrt(weight.shape[1] / rank)
+    return func(thin, weight[:, :rank].contiguous(), bias)
 
 # %% ../../nbs/train/trial.ipynb #956ad508
 EVENTS = ("before_batch", "after_pred", "after_loss", "before_backward")
@@ -101,7 +109,7 @@ class Trial:
 
     def _copy(self) -> tuple[Learner, Handlers]:
         learn = self.learn
-        twin: Learner = object.__new__(next(cls for cls in type(learn).__mro__[1:] if issubclass(cls, Learner)))
+        twin: Learner = object.__new__(own_class(learn))
         memo: dict[int, Any] = {**self.weights, id(learn): twin, id(learn.dls): learn.dls, id(learn.opt): learn.opt}
         for key, (value, is_weight) in self.values.items():
             value = value.to(torch.float32 if value.is_floating_point() else value.dtype, copy=True)
@@ -120,7 +128,7 @@ class Trial:
         "The fields of a new copy after a step on `batch` in each of `modes`, where `True` is training."
         with torch.no_grad(), seeds.aside(0), warnings.catch_warnings(action="ignore"):
             twin, handlers = self._copy()
-            with _Cheaply():
+            with CHEAPLY.block():
                 return [self._step(twin, handlers, copy.deepcopy(batch), training) for training in modes]
 
     def _step(self, twin: Learner, handlers: Handlers, batch: object, training: bool) -> dict[str, Any]:

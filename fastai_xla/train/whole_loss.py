@@ -124,7 +124,7 @@ class WholeLoss:
             return None
         undo()
         try:
-            with self.replayer.rewriting(self.as_one_core):
+            with self.replayer.mode.rewriting(self.as_one_core):
                 loss = func(*whole)
         except CoreFailed:
             raise

@@ -1,4 +1,4 @@
-"""Name the rendezvous between cores that have a meaning of their own.
+"""The rendezvous between cores that have a meaning of their own, and how values travel between hosts.
 
 At a rendezvous, each core calls `Replica.exchange` with the name of a *place* and a value, and waits for the others. Cores that
 name different places are out of step, which is an error unless one of the places is among these."""
@@ -7,6 +7,12 @@ name different places are out of step, which is an error unless one of the place
 
 # %% auto #0
 __all__ = []
+
+# %% ../../nbs/util/rendezvous.ipynb #af798dbe
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
 
 # %% ../../nbs/util/rendezvous.ipynb #ebd75e6b
 TRACING = "a collective"  # one that is about to be traced
@@ -17,3 +23,18 @@ FAILURE = "a failure"  # calls the other cores away from wherever they wait
 
 class CoreFailed(Exception):
     "Another core has failed, and will say why."
+
+# %% ../../nbs/util/rendezvous.ipynb #36e14121
+Words = NDArray[np.int32]
+
+
+def gather_by_sums(data: bytes, rank: int, cores: int, total: Callable[[Words], Words]) -> list[bytes]:
+    "Every core's `data`, by rank, where all that the cores can do together is to `total` an array."
+    sizes = np.zeros(cores, np.int32)
+    sizes[rank] = len(data)
+    ends = np.cumsum(total(sizes), dtype=np.int64).tolist()
+    whole = np.zeros(max(1 << ends[-1].bit_length(), 4096), np.uint8)  # few sizes, so few compiles
+    whole[ends[rank] - len(data) : ends[rank]] = np.frombuffer(data, np.uint8)
+    words, most = whole.view(np.int32), 2**24
+    summed = b"".join(total(words[i : i + most]).tobytes() for i in range(0, len(words), most))
+    return [summed[start:end] for start, end in zip([0, *ends], ends, strict=False)]

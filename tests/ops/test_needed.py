@@ -15,7 +15,7 @@ FOR_SHAPES_OR_MEMORY = ("attention", "experts", "routing")  # the tests of these
 
 
 def test_every_replacement_has_a_witness():
-    entries = [entry for entry in registry.REGISTRY if entry.role != registry.Role.REWRITES]  # those serve replay
+    entries = [entry for entry in registry.REGISTRY if entry.role < registry.Role.REWRITES]  # others mend no fault
     functions = [entry.function for entry in entries if not entry.function.__module__.endswith(FOR_SHAPES_OR_MEMORY)]
     assert {function.__name__ for function in functions} == witnesses.WITNESSES.keys() | TESTED_ELSEWHERE
 

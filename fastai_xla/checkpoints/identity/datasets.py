@@ -175,7 +175,7 @@ def describe_loader(describer: Describer, dl: Any) -> Fields:
         own["sampler"] = dl.batch_sampler.sampler
     elif isinstance(dl, TorchLoader):
         own["batch_sampler"] = dl.batch_sampler
-    found = {KIND: type(dl).__name__, CODE: describer.class_code(type(dl))}
+    found = {KIND: type(dl).__name__, CODE: describer.code.class_code(type(dl))}
     found |= {f"`{name}`": describer.text(value) for name, value in sorted(effects.without_state(dl, own).items())}
     for stage, transform in transforms_of(dl):
         found[stage] = f"{found[stage]}, {name_of(transform)}" if stage in found else name_of(transform)

@@ -83,7 +83,7 @@ def _optimizer(describer: Describer, learn: Learner) -> Fields:
     while opt is not None:  # one may wrap another
         own = {n: v for n, v in settings_of(opt).items() if n not in OF_ANY_OPTIMIZER and not n.startswith("_")}
         found |= {f"`{name}`": describer.text(value) for name, value in own.items()}
-        found[CODE] = found.get(CODE, "") + describer.class_code(type(opt))
+        found[CODE] = found.get(CODE, "") + describer.code.class_code(type(opt))
         opt = vars(opt).get("opt")
     hypers, follow = list(learn.opt.hypers), scheduled(learn)
     for name in {name for group in hypers for name in group} - {"lr"}:
@@ -131,7 +131,7 @@ class Experiment:
         found = _data(of_data, learn) | _model(describer, learn)
         found |= {LOSS: _loss(describer, unmixed(learn.loss_func)), OPTIMIZER: _optimizer(describer, learn)}
         found |= {subject: describer.fields(cb, without=["fname"]) for subject, cb in callbacks_of(learn).items()}
-        found["the learner"] = {CODE: describer.class_code(type(learn))}
+        found["the learner"] = {CODE: describer.code.class_code(type(learn))}
         self.unread |= describer.unread | of_data.unread
         return {subject: {key: text for key, text in fields.items() if text} for subject, fields in found.items()}
 

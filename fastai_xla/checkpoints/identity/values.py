@@ -19,8 +19,6 @@ __all__ = []
 
 # %% ../../../nbs/checkpoints/identity/values.ipynb #492b0fe7
 import enum
-import functools
-import inspect
 import io
 import os
 import random
@@ -29,7 +27,6 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from pathlib import PurePath
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -43,11 +40,12 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader as TorchLoader
 from torch.utils.hooks import RemovableHandle
 
-from fastai_xla.checkpoints.identity import arrays, bytecode, effects, files
+from fastai_xla.checkpoints.identity import arrays, effects, files
 from fastai_xla.checkpoints.identity.arrays import Hashes, digest
+from fastai_xla.checkpoints.identity.code import NO_SETTINGS, CodeDescriber, has_users_code
 from fastai_xla.data.shuffles import is_a
-from fastai_xla.objects.code import is_users, is_users_class, is_users_module, package_of
-from fastai_xla.objects.contents import instance_attributes, is_dispatcher
+from fastai_xla.objects.code import is_users_class, package_of
+from fastai_xla.objects.contents import instance_attributes
 from fastai_xla.train.placement import NOT_MODEL
 
 # %% ../../../nbs/checkpoints/identity/values.ipynb #0c0fbf30
@@ -59,10 +57,6 @@ SCALARS = frozenset((type(None), bool, int, float, complex, range, type(...), to
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 BY_TYPE = (*GENERATORS, torch.device, io.IOBase, RemovableHandle, *(kind for kind in NOT_MODEL if kind is not Callback))
 BY_TYPE_PACKAGES = ("logging", "threading", "_thread", "multiprocessing", "spacy", "tokenizers", "tqdm", "wandb")
-NO_SETTINGS = {
-    *("training", "learn", "run", "dataloaders", "device", "_abc_impl"),
-    *("last_saved_path", "warnings_issued", "transformers_version"),
-}
 OF_SAVING = ("architectures", "dtype", "torch_dtype")  # what `save_pretrained` writes to a model's configuration
 OF_A_LOADER = ("dataset", "sampler", "collate_fn", "shuffle", "after_item", "before_batch", "after_batch")
 OF_ANY_MODULE = set(vars(nn.Module()))
@@ -70,18 +64,6 @@ OF_ANY_MODULE = set(vars(nn.Module()))
 
 def shortened(text: str) -> str:
     return text if len(text) <= SHORT else f"{text[: SHORT // 2]}... #{digest(text)}"
-
-
-def _is_ours(value: object) -> bool:
-    return package_of(value.__module__ if isinstance(value, type) else type(value).__module__) == "fastai_xla"
-
-
-def _is_users_function(value: object) -> bool:
-    return isinstance(value, FunctionType) and is_users(value.__code__.co_filename)
-
-
-def _has_users_code(value: object) -> bool:
-    return any(map(_is_users_function, bytecode.functions_in(value)))
 
 
 def unsaved_buffers(obj: object) -> dict[str, Any]:
@@ -104,7 +86,7 @@ def settings_of(obj: object) -> dict[str, Any]:
         found = {name: value for name, value in found.items() if name not in OF_ANY_MODULE}
         if not is_users_class(type(obj)):  # such a layer computes these from its weights, or from its other settings
             found = {n: v for n, v in found.items() if not n.startswith("_") and not isinstance(v, Tensor)}
-        found |= {"hooks": own} if (own := list(filter(_has_users_code, hooks))) else {}
+        found |= {"hooks": own} if (own := list(filter(has_users_code, hooks))) else {}
     elif is_a(obj, "PretrainedConfig", "PreTrainedConfig", "GenerationConfig"):
         found = {name: value for name, value in found.items() if not name.startswith("_") and name not in OF_SAVING}
     elif is_a(obj, "Pipeline") and "fs" in found:  # the rest are other names for these
@@ -127,6 +109,10 @@ class Describer:
         self._open: set[int] = set()
         self.unread: set[str] = set()  # the types of the objects that raised when they were looked into
 
+    @property
+    def code(self) -> CodeDescriber:
+        return CodeDescriber(self.text)
+
     def once(self, purpose: object, obj: object, work: Callable[[], T]) -> T:
         "The result of `work`, which is costly, from the first time that it was asked of `obj`."
         key = purpose, self.is_data, obj if isinstance(obj, str) else id(obj)
@@ -146,7 +132,7 @@ class Describer:
         if key not in self._texts:
             self._open.add(key)
             try:
-                self._texts[key] = obj, shortened(self._value(obj) or self._code(obj) or self._instance(obj))
+                self._texts[key] = obj, shortened(self._value(obj) or self.code.describe(obj) or self._instance(obj))
             except Exception:
                 self._texts[key] = obj, type(obj).__name__
                 self.unread.add(type(obj).__name__)
@@ -156,12 +142,12 @@ class Describer:
 
     def fields(self, obj: object, without: Collection[str] = ()) -> Fields:
         "`obj` part by part, so that a difference can be named."
-        if whole := self._value(obj) or self._code(obj):
+        if whole := self._value(obj) or self.code.describe(obj):
             return {KIND: shortened(whole)}
         self._open.add(id(obj))
         try:
             own = {name: value for name, value in settings_of(obj).items() if name not in without}
-            found = {KIND: type(obj).__name__, CODE: self.class_code(type(obj))}
+            found = {KIND: type(obj).__name__, CODE: self.code.class_code(type(obj))}
             return found | {f"`{name}`": self.text(value) for name, value in own.items()}
         finally:
             self._open.discard(id(obj))
@@ -284,64 +270,6 @@ class Describer:
             return repr(list(value))
         return self.text(value)
 
-    # Code
-
-    def _code(self, obj: Any) -> str | None:
-        if isinstance(obj, FunctionType):
-            return self._function(obj)
-        if isinstance(obj, CodeType):
-            ops = bytecode.ops_of(obj)
-            return "#" + digest(" ".join(f"{op.name} {self.text(op.arg)}" for op in ops))
-        if isinstance(obj, type):
-            return f"{obj.__name__} {self.class_code(obj)}".strip()
-        if isinstance(obj, ModuleType):
-            return obj.__name__
-        if isinstance(obj, MethodType | BuiltinMethodType):
-            owner = "" if isinstance(obj.__self__, ModuleType | None) else f"{self.text(obj.__self__)}."
-            return owner + (self.text(obj.__func__) if isinstance(obj, MethodType) else obj.__name__)
-        if isinstance(obj, functools.partial):
-            return f"{self.text(obj.func)}({self.text(obj.args)}, {self.text(obj.keywords)})"
-        if is_dispatcher(type(obj)):
-            methods = {
-                f"{[getattr(t, '__name__', '') for t in m.signature.types]}{self.text(m.implementation)}"
-                for m in obj.methods
-            }
-            return " ".join(sorted(methods))
-        if isinstance(obj, property | functools.cached_property | staticmethod | classmethod):
-            return " ".join(map(self.text, bytecode.functions_in(obj))) or "a property"
-        return None
-
-    def _function(self, fn: FunctionType) -> str:
-        is_own = _is_users_function(fn)
-        (read, written), parts = bytecode.variables_read(fn), []
-        for name, value in sorted(bytecode.values_read(fn, with_globals=is_own).items()):
-            if not effects.is_state(name, value, written):
-                parts.append(self._attributes_read(value, read[name]) or self.text(value))
-        if is_own:
-            parts += map(self.text, (fn.__code__, fn.__defaults__, fn.__kwdefaults__))
-        return f"{fn.__name__} #{digest(str(parts))}" if parts else fn.__name__
-
-    def _attributes_read(self, owner: object, names: set[str] | None) -> str | None:
-        "A function that reads a few values of a configuration does not depend on its others."
-        if isinstance(owner, ModuleType) and not is_users_module(owner):
-            return None
-        values = [inspect.getattr_static(owner, name, property()) for name in sorted(names or ())]
-        is_plain = isinstance(owner, ModuleType) or not any(hasattr(type(value), "__get__") for value in values)
-        return str([self.text(value) for value in values]) if values and is_plain else None
-
-    def class_code(self, cls: type) -> str:
-        "A digest of what the user has written of `cls` and its bases, if anything."
-        own = [base for base in cls.__mro__ if not _is_ours(base) and _is_users_class(base)]
-        if not own:
-            return ""
-        members = [
-            f"{name} {self.text(value)}"
-            for base in own
-            for name, value in sorted(vars(base).items())
-            if name not in NO_SETTINGS and (not name.startswith("__") or _has_users_code(value))
-        ]
-        return "#" + digest(str([members, [base.__name__ for base in cls.__mro__ if not _is_ours(base)]]))
-
     # Instances
 
     def _instance(self, obj: Any) -> str:
@@ -354,9 +282,4 @@ class Describer:
         elif not instance_attributes(obj):
             with suppress(Exception):  # a compiled class keeps its values where only its pickle shows them
                 parts += map(self.text, obj.__reduce_ex__(4)[1:3])
-        return f"{cls.__name__}({', '.join(parts)}) {self.class_code(cls)}".strip()
-
-
-def _is_users_class(cls: type) -> bool:
-    "A library's class does not become the user's by a `@patch`."
-    return is_users_class(cls) and package_of(cls.__module__) not in (*effects.FASTAI, "torch")
+        return f"{cls.__name__}({', '.join(parts)}) {self.code.class_code(cls)}".strip()
