@@ -87,7 +87,7 @@ def test_a_compile_that_a_read_starts_shows_on_the_bar():
         def read_slowly(cb):
             length, seconds = 200, 0
             while cb.iter == 1 and seconds < 3:
-                total = Unrolled(length)(torch.ones(4, 4, device=cb.x.device)).sum()
+                total = Unrolled(length)(cb.pred.detach()[:4, :4] * 0 + 1).sum()  # the host cannot know it
                 began = time.monotonic()
                 assert total.item() == 16
                 length, seconds = length * 3 // 2, time.monotonic() - began

@@ -331,7 +331,8 @@ def test_reading_the_loss_costs_one_read_and_not_the_replay(cores, event):
     (learn := learner(cores, dls=LONG)).xla_fit(2, cbs=[ours, seen := Counts()], num_cores=cores)
     report = learn.xla_report()
     assert report.replayed >= report.steps - 3
-    assert 12 * cores <= seen.passes[1].reads <= 12 * cores + quiet.passes[1].reads
+    has_break = cores > 1 and event in ("after_backward", "after_step")  # the second graph fills its own bundles
+    assert 12 * cores <= seen.passes[1].reads <= 12 * cores + quiet.passes[1].reads + cores * has_break
     if cores == 1 or event != "after_loss":  # there each core still has the loss of its own items
         assert ours.seen == pytest.approx(theirs.seen, abs=1e-5)
 

@@ -49,7 +49,7 @@ def llama_learner(cores, checkpointed=False, **config):
     return hf_learner(dls, model, opt_func=steady_adam, lr=1e-2, metrics=[accuracy, Perplexity()])
 
 
-@on("2 spmd", full=(1, 2, "2 processes"))
+@on("2 spmd", full=(1, "2 processes"))
 @pytest.mark.parametrize("checkpointed", [True, *in_full(False)])
 def test_a_hugging_face_model_with_its_own_loss(cores, checkpointed):
     plain, learn = llama_learner(1), llama_learner(cores, checkpointed)
@@ -57,6 +57,18 @@ def test_a_hugging_face_model_with_its_own_loss(cores, checkpointed):
     largest = learn.xla_run(fit_and_measure, num_cores=cores)
     assert_same_training(learn, plain)
     assert len(largest) >= 2 and max(largest) <= 2 * BLOCK, str(learn.xla_report())
+
+
+@full
+@on(2)
+@pytest.mark.parametrize("checkpointed", [True, False])
+def test_threads_of_which_only_one_has_padding(cores, checkpointed):
+    "The model drops a mask that hides nothing, and threads cannot replay graphs that differ."
+    plain, learn = llama_learner(1), llama_learner(cores, checkpointed)
+    plain.fit(1)
+    learn.xla_fit(1, num_cores=cores)
+    assert_same_training(learn, plain)
+    assert "the cores traced different graphs" in str(learn.xla_report())
 
 
 @full

@@ -120,12 +120,12 @@ def test_an_exception_on_one_core(cores, place, recovers, last):
     learn = trapped(cores, place)
     error = fail(learn, cores, rf"^Core {last} failed with .*ValueError: (.*\s+)?planted fault")
     assert error.core == last and ", in boom" in error.traceback
-    recovers(learn, kept=place != "callback" or not last)  # that one strikes with the gradients' collective traced
+    recovers(learn, kept=True)
 
 
 @ALL
 @full
-def test_an_exception_that_cannot_be_pickled(cores, recovers, last):
+def test_an_exception_that_cannot_be_pickled(cores, recovers):
     def awkward():
         class Awkward(Exception):
             def __init__(self, lock, count):
@@ -135,7 +135,7 @@ def test_an_exception_that_cannot_be_pickled(cores, recovers, last):
         raise Awkward(threading.Lock(), 2)
 
     fail(learn := trapped(cores, "callback", awkward), cores, r"Awkward: .*\s+holds a lock")
-    recovers(learn, kept=not last)
+    recovers(learn, kept=True)
 
 
 @ALL
