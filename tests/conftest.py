@@ -91,6 +91,15 @@ def chosen(cores, monkeypatch):
     return cores
 
 
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    "The folder in which XLA leaves each partitioned program."
+    folder = tmp_path_factory.mktemp("programs")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", f"{os.environ['XLA_FLAGS']} --xla_dump_to={folder} --xla_dump_hlo_as_text")
+        yield folder
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

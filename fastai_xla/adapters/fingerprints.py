@@ -98,7 +98,10 @@ KNOWN: dict[str, str] = {  # from fastai 2.8.8 on
 }
 
 # %% ../../nbs/adapters/fingerprints.ipynb #11e9cdc1
-@functools.lru_cache(maxsize=1024)
+# Every step asks, and a code object's hash is slow, so they are found by `id`. Each entry holds its code.
+_verdicts: dict[tuple[int, str], tuple[bool, CodeType]] = {}
+
+
 def fingerprint(code: CodeType) -> str | None:
     "Of what `code` does; `None` if its source cannot be read."
     try:
@@ -117,7 +120,11 @@ def fingerprint(code: CodeType) -> str | None:
 def is_known(function: object) -> bool:
     "Whether `function` is one of `KNOWN`, unchanged."
     code, name = getattr(function, "__code__", None), getattr(function, "__qualname__", "")
-    return code is not None and name in KNOWN and fingerprint(code) in KNOWN[name].split()
+    if code is None or name not in KNOWN:
+        return False
+    if (key := (id(code), name)) not in _verdicts:
+        _verdicts[key] = fingerprint(code) in KNOWN[name].split(), code
+    return _verdicts[key][0]
 
 
 @functools.lru_cache(maxsize=256)

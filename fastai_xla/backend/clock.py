@@ -18,6 +18,7 @@ import torch_xla.debug.metrics as met
 from fastai_xla.backend.compiles import Compiles
 from fastai_xla.backend.link import Link
 from fastai_xla.backend.lockstep import Turns
+from fastai_xla.backend.reads import new_fallbacks
 from fastai_xla.util.stats import Stats
 
 # %% ../../nbs/backend/clock.ipynb #9085685f
@@ -51,9 +52,8 @@ class Clock:
         if self._booked == (fetches := self.fetches()):  # every fallback fetches its tensors
             return
         self._booked, before, self._fallbacks = fetches, self._fallbacks, self.fallbacks()
-        for op, count in self._fallbacks.items():
-            if count > before.get(op, 0) and "_local_scalar" not in op:
-                self.stats.other_fallbacks.setdefault(op, self.place)
+        for op in new_fallbacks(before, self._fallbacks):
+            self.stats.other_fallbacks.setdefault(op, self.place)
 
     @contextmanager
     def running(self, place: str) -> Iterator[None]:

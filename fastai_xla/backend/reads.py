@@ -127,6 +127,11 @@ class DetectedReplica(Protocol):
         "How often each operation has been run on the CPU."
 
 
+def new_fallbacks(before: dict[str, int], after: dict[str, int]) -> list[str]:
+    "The operations that have run on the CPU between two counts, apart from reads. The user may clear the counters."
+    return [op for op, count in after.items() if count != before.get(op, 0) and "_local_scalar" not in op]
+
+
 class ReadDetector:
     "Makes a step's calls on the device, and tells `found` of each read or fallback, as a kind and a place."
 
@@ -158,7 +163,7 @@ class ReadDetector:
         if replica.fetches() != fetched or read:
             self.stops += 1
             before, self._counts = self._counts, replica.fallbacks()
-            ops = [op for op, count in self._counts.items() if count != before.get(op) and "_local_scalar" not in op]
+            ops = new_fallbacks(before, self._counts)
             for op in () if read else ops:
                 self.found("fallback", f"`{op}` at {users_line()}")
             if read or not ops:

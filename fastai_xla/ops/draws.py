@@ -56,6 +56,8 @@ def _tosses(like: Tensor, p: float) -> Tensor:
 
 @kernel(aten.bernoulli.p, reason=f"{COARSE} Every kind of dropout, in attention too, gets its mask here.")
 def bernoulli(input: Tensor, p: float, *, generator: torch.Generator | None = None) -> Tensor:
+    if generator is not None:  # only the host can draw from it
+        return torch.empty(input.shape, dtype=input.dtype).bernoulli_(p, generator=generator).to(input.device)
     return _tosses(input, p).to(input.dtype)
 
 

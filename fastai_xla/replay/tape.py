@@ -95,6 +95,7 @@ def swap(t: Tensor, other: Tensor) -> None:
     _swap(t, other)
 
 
+_is_grad_enabled = torch.is_grad_enabled
 _any_autocast = torch._C._is_any_autocast_enabled  # quicker to ask than about one device
 
 
@@ -130,8 +131,9 @@ class Tape(Slots):
     def signature(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
         "The fields of a call's `Key`, but for its new inputs."
         autocast = _any_autocast() and torch.is_autocast_enabled("xla") and torch.get_autocast_dtype("xla")
-        described = self.describe_all((*args, *kwargs.values()) if kwargs else args)
-        return func, described, tuple(kwargs), torch.is_grad_enabled(), autocast
+        if kwargs:
+            return func, self.describe_all((*args, *kwargs.values())), tuple(kwargs), _is_grad_enabled(), autocast
+        return func, self.describe_all(args), (), _is_grad_enabled(), autocast
 
     def repeat(self, func: object, args: Collection[Any], kwargs: Mapping[str, Any]) -> Any:
         "The answer to a call that has the usual signature at this point and takes no new input, or else `CACHE_MISS`."

@@ -22,15 +22,6 @@ def wide_gpt2():
     return hf.GPT2LMHeadModel(hf.GPT2Config(**sizes, **TOKENS | dict(vocab_size=403)))
 
 
-@pytest.fixture(scope="module")
-def programs(tmp_path_factory):
-    "The folder in which XLA leaves each partitioned program."
-    folder = tmp_path_factory.mktemp("programs")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", f"{os.environ['XLA_FLAGS']} --xla_dump_to={folder} --xla_dump_hlo_as_text")
-        yield folder
-
-
 @on("8 spmd")
 @pytest.mark.parametrize("family", [wide_llama, *in_full(wide_gpt2)])
 def test_a_step_moves_no_weight(cores, programs, family):

@@ -267,6 +267,21 @@ def test_draws_have_their_rates(cores):
     assert_close(learn.drawing.shares, tensor([share for _, share in DRAWS.values()]), rtol=0, atol=0.002)
 
 
+@on(1, "2 spmd")
+def test_tosses_from_a_generator_are_pytorchs(cores):
+    class Masks(Callback):
+        run_valid = False
+
+        def before_fit(self):
+            self.generator = torch.Generator().manual_seed(0)
+
+        def after_pred(self):
+            kept = torch.empty_like(self.pred).bernoulli_(0.8, generator=self.generator)
+            self.learn.pred = self.pred * kept * torch.bernoulli(kept, 0.9, generator=self.generator)
+
+    both(cores, "fit", 2, make=partial(learner, cbs=Masks))
+
+
 PARTS = 12
 LEFT_OUT = re.compile(
     # Their results are random, undefined, or not single-precision numbers in an ordinary tensor.

@@ -12,15 +12,7 @@ CORES, WORDS, LENGTH = 8, 203, 6  # the cores do not divide the vocabulary
 SHARD = dict(shard=True)
 ON_CORES = dict(num_cores=CORES, shard=True)
 steady_adam = partial(Adam, eps=1e-3)  # or a gradient of rounding errors makes a whole step
-
-
-@pytest.fixture(scope="module", autouse=True)
-def programs(tmp_path_factory):
-    "The folder in which XLA leaves each partitioned program."
-    folder = tmp_path_factory.mktemp("programs")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", f"{os.environ['XLA_FLAGS']} --xla_dump_to={folder} --xla_dump_hlo_as_text")
-        yield folder
+pytestmark = pytest.mark.usefixtures("programs")  # so that they share their workers
 
 
 def bytes_by_core(tensors):
