@@ -38,7 +38,6 @@ Modules:
 - `fastai_xla.checkpoints.folder`: Write a run's checkpoints so that one is always whole, and find the newest that is.
 - `fastai_xla.checkpoints.history`: Save the lists that gain an entry at every step, such as the recorder's losses, at a cost that does not grow with the fit.
 - `fastai_xla.checkpoints.identity.arrays`: Hash arrays, tensors and Arrow columns by their values, whole or row by row.
-- `fastai_xla.checkpoints.identity.bytecode`: Read a function's bytecode: what it does, which variables it reads, and which attributes it writes.
 - `fastai_xla.checkpoints.identity.code`: Describe the functions and classes of an experiment.
 - `fastai_xla.checkpoints.identity.datasets`: Describe a loader by its items, its targets, its transforms and its settings, without loading a batch.
 - `fastai_xla.checkpoints.identity.effects`: Tell an object's settings from its working state, and a callback that affects training from one that only watches it.
@@ -99,6 +98,7 @@ Modules:
 - `fastai_xla.jobs.worker`: Run one job of `xla_map` on its worker: load the call afresh, seed it, call the function on one item, and pack the result.
 - `fastai_xla.learner`: Add the `xla_*` methods to `Learner`, which run fastai's own on every core.
 - `fastai_xla.mapping`: `xla_map` calls a function on each item, each call on a core of its own.
+- `fastai_xla.objects.bytecode`: Read a function's bytecode: what it does, which variables it reads, and which attributes it writes.
 - `fastai_xla.objects.code`: Tell the user's functions, classes and modules from installed ones, and find the names that a function uses.
 - `fastai_xla.objects.contents`: Say what one object holds directly, and put other contents into it.
 - `fastai_xla.objects.generators`: Read, set and rebuild the state of Python's, NumPy's and PyTorch's random generators in one way.

@@ -6,8 +6,10 @@ from helpers import *
 class Sizes(Callback):
     "Its code names neither the batch nor the prediction."
 
+    items = 0
+
     def after_batch(self):
-        self.items = len(self.y)
+        self.items += len(self.y)
 
 
 class ReadsInputs(Callback):
@@ -15,13 +17,27 @@ class ReadsInputs(Callback):
         self.seen = self.x.mean().item()
 
 
-def last_prediction(learn):
-    return learn.pred.mean().item()
-
-
 class ReadsAtTheEnd(Callback):
     def after_train(self):
-        self.seen = last_prediction(self.learn)
+        self.seen = self.pred.mean().item()
+
+
+class HandsOnTheLearner(Callback):
+    "It is fastai's code that reads the prediction."
+
+    def before_fit(self):
+        self.metric = AvgMetric(lambda scores, _: scores.mean())
+        self.metric.reset()
+
+    def after_batch(self):
+        self.metric.accumulate(self.learn)
+        self.seen = float(self.metric.value)
+
+
+class HandsOnItself(HandsOnTheLearner):
+    def after_batch(self):
+        self.metric.accumulate(self)
+        self.seen = float(self.metric.value)
 
 
 def images(cores, cbs):
@@ -45,7 +61,7 @@ def large_results(learn):
     def around(inputs, run):
         assert torch.uint8 in {t.dtype for t in inputs}
         outputs = run()
-        found.add(tuple(t.ndim for t in outputs if t.nbytes > 2**20))
+        found.add(tuple(sorted(t.ndim for t in outputs if t.nbytes > 2**20)))
         return outputs
 
     fit_around_graphs(learn, around)
@@ -54,7 +70,10 @@ def large_results(learn):
 
 @on(1)
 @pytest.mark.filterwarnings("ignore:Every step waits")
-@pytest.mark.parametrize("make, returned", [(Sizes, ()), (ReadsInputs, (4,)), (ReadsAtTheEnd, (2,))])
+@pytest.mark.parametrize(
+    "make, returned",
+    [(Sizes, ()), (ReadsInputs, (4,)), (ReadsAtTheEnd, (2,)), (HandsOnTheLearner, (2, 4)), (HandsOnItself, (2, 4))],
+)
 def test_the_converted_batch_and_the_prediction_are_returned_only_to_a_reader(cores, make, returned):
     images(cores, theirs := make()).fit(1)
     learn = images(cores, ours := make())

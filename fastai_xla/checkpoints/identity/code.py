@@ -15,8 +15,9 @@ from collections.abc import Callable
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from fastai_xla.checkpoints.identity import bytecode, effects
+from fastai_xla.checkpoints.identity import effects
 from fastai_xla.checkpoints.identity.arrays import digest
+from fastai_xla.objects import bytecode
 from fastai_xla.objects.code import is_users, is_users_class, is_users_module, package_of
 from fastai_xla.objects.contents import is_dispatcher
 

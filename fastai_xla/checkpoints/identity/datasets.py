@@ -29,9 +29,9 @@ from torch.utils.data import DataLoader as TorchLoader
 
 from fastai_xla.checkpoints.identity import arrays, effects
 from fastai_xla.checkpoints.identity.arrays import Hashes
-from fastai_xla.checkpoints.identity.bytecode import functions_in
 from fastai_xla.checkpoints.identity.values import CODE, KIND, Describer, Fields
 from fastai_xla.data.shuffles import SIZES, is_a
+from fastai_xla.objects.bytecode import functions_in
 from fastai_xla.util import seeds
 
 # %% ../../../nbs/checkpoints/identity/datasets.ipynb #2bf28c22

@@ -25,8 +25,8 @@ from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Recorder
 from torch import nn
 
-from fastai_xla.checkpoints.identity import bytecode
-from fastai_xla.checkpoints.identity.bytecode import Op, Writes, at, functions_in, ops_of
+from fastai_xla.objects import bytecode
+from fastai_xla.objects.bytecode import Op, Writes, at, functions_in, ops_of
 from fastai_xla.objects.code import is_users, is_users_class, package_of
 from fastai_xla.train.events import is_logger
 from fastai_xla.train.placement import NOT_MODEL
