@@ -8,10 +8,12 @@ import argparse
 import contextlib
 import json
 import os
+import signal
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -58,6 +60,12 @@ def fit_in(checkout, name, epochs, reads):
             Path(folder, "go").write_text("\n")
             return float(Path(folder, "done").read_text())
 
+        def interrupt_on_failure():
+            "The pipes would wait for ever. The fit has printed its own error."
+            if process.wait():
+                os.kill(os.getpid(), signal.SIGINT)
+
+        threading.Thread(target=interrupt_on_failure, daemon=True).start()
         try:
             yield epoch
             process.wait()
