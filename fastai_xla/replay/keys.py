@@ -62,11 +62,15 @@ class Key(NamedTuple):
     @property
     def is_entry(self) -> bool:
         "Whether the call is to a method of a `Numbered`."
-        return any(type(part) is tuple and part[0] is Numbered for part in self.arguments[:1])
+        first = self.arguments[0] if self.arguments else None
+        return type(first) is tuple and first[0] is Numbered
 
     def call(self, values: Mapping[int, object] | Sequence[Tensor]) -> tuple[Function, Arguments, Keywords]:
         "The call, on what `values` has: each tensor in its slot, and each `Numbered` at its number's complement."
-        arguments, count = rebuild((tuple, *self.arguments), values), len(self.arguments) - len(self.keywords)
+        arguments = tuple([rebuild(part, values) for part in self.arguments])
+        if not self.keywords:
+            return self.func, arguments, {}
+        count = len(arguments) - len(self.keywords)
         return self.func, arguments[:count], dict(zip(self.keywords, arguments[count:], strict=True))
 
 
@@ -76,12 +80,12 @@ def rebuild(part: object, values: Mapping[int, object] | Sequence[Tensor]) -> An
         return values[part.index]
     if type(part) is not tuple:
         return part
-    cls, *rest = part
+    if (cls := part[0]) is Value:
+        _, kind, value = part
+        return kind("nan") if value is None and kind is not type(None) else value
     if cls is Numbered:
-        return values[~rest[0]]
-    if cls is Value:
-        return rest[0]("nan") if rest[1] is None and rest[0] is not type(None) else rest[1]
-    parts = [rebuild(p, values) for p in rest]
+        return values[~part[1]]
+    parts = [rebuild(p, values) for p in part[1:]]
     return slice(*parts) if cls is slice else cls(parts)
 
 
