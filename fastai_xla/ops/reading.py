@@ -67,10 +67,16 @@ def _reaches_host(func: Callable[..., Any], args: Arguments, kwargs: Keywords) -
     with_replica=True,
 )
 def read(replica: "Replica", func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
-    if not _reaches_host(func, args, kwargs) or not (wiring := replica.wiring.of_arguments(args, kwargs)):
+    if not _reaches_host(func, args, kwargs):
         return func(*args, **kwargs)
-    with replica.graphs.told_apart(wiring):
-        return func(*args, **kwargs)
+    if wiring := replica.wiring.of_arguments(args, kwargs):
+        with replica.graphs.told_apart(wiring):
+            return func(*args, **kwargs)
+    if func is Tensor.item:  # a callback may call it at every step, and torch_xla's own is a slower CPU fallback
+        from fastai_xla.backend.private import download
+
+        args = tuple(download(args))
+    return func(*args, **kwargs)
 
 
 @kernel(aten._to_cpu.default, reason=f"Every CPU fallback fetches its arguments with this. {SAME_HASH}")

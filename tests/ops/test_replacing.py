@@ -63,6 +63,31 @@ def test_a_callback_between_passes(cores):
     assert_close(learn.looking.seen, outside_a_step(learn), **WEIGHTS)
 
 
+@on(2, "2 spmd")
+def test_the_item_of_a_computed_tensor(cores):
+    def items(learn):
+        found, device = [], one_param(learn.model).device
+
+        def compute():
+            if device.type == "xla":
+                sys.modules["torch_xla"].sync()
+
+        for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.uint8, torch.bool):
+            base = (torch.arange(3) / 1.5).to(dtype).to(device)
+            view, own = base[2], TensorBase(base[1:2].clone())
+            compute()
+            found += [view.item(), own.item()]
+            base.zero_()
+            compute()
+            found.append(view.item())
+        with pytest.raises(RuntimeError, match="3 elements"):
+            base.item()
+        return [(type(x), x) for x in found]
+
+    learn = learner(cores)
+    assert learn.xla_run(items, num_cores=cores) == items(learn)
+
+
 class Choosing(Module):
     "Its hook makes two graphs with one hash, in turn."
 
