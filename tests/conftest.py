@@ -25,6 +25,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background
 os.environ["TORCH_WARM_POOL"] = "0"
 os.environ["STARTED_BY"] = str(os.getpid())
 FOLDERS = sorted({path.parent for path in Path(__file__).parent.rglob("test_*.py")})
+sys.path += map(str, FOLDERS)  # for tests that import another folder's, when that is not collected
 os.environ["PYTHONPATH"] = os.pathsep.join(map(str, FOLDERS))  # for scripts that import `helpers` or a test
 # XLA:CPU compiles a small model ten times faster when it does not optimize.
 os.environ.setdefault("XLA_FLAGS", " ".join(Path(__file__).with_name("quick_compile.flags").read_text().split()))
